@@ -1,0 +1,115 @@
+"""Profile PyTorch training, in a notebook or a script.
+
+with nbtrain.profile() as run:
+    train()
+run.steps
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbtrain.version import __version__
+
+if TYPE_CHECKING:
+    from nbtrain import distributed, train
+    from nbtrain.analysis.comparison import Comparison
+    from nbtrain.analysis.finding import Finding
+    from nbtrain.capture.logs import log
+    from nbtrain.capture.marks import step, steps
+    from nbtrain.capture.media import log_audio, log_image, log_text
+    from nbtrain.capture.regions import region
+    from nbtrain.errors import NbtrainError, NbtrainWarning
+    from nbtrain.jobs.job import Job, RankError
+    from nbtrain.jobs.launch import spawn
+    from nbtrain.jobs.sweeps import Sweep, sweep
+    from nbtrain.memory.freeing import free_memory
+    from nbtrain.memory.holding import holders
+    from nbtrain.memory.status import memory_status
+    from nbtrain.session.benchmark import Benchmark, bench
+    from nbtrain.session.comparing import compare
+    from nbtrain.session.following import attach
+    from nbtrain.session.profiling import profile
+    from nbtrain.session.run import Run, last_run, load
+    from nbtrain.session.schedule import Schedule
+    from nbtrain.session.timing import Timing, timed
+
+# Each name is imported when first used, so that `import nbtrain` costs next to nothing.
+_HOMES = {
+    "analysis.comparison": ("Comparison",),
+    "analysis.finding": ("Finding",),
+    "capture.logs": ("log",),
+    "capture.marks": ("step", "steps"),
+    "capture.media": ("log_audio", "log_image", "log_text"),
+    "capture.regions": ("region",),
+    "errors": ("NbtrainError", "NbtrainWarning"),
+    "jobs.job": ("Job", "RankError"),
+    "jobs.launch": ("spawn",),
+    "jobs.sweeps": ("Sweep", "sweep"),
+    "memory.freeing": ("free_memory",),
+    "memory.holding": ("holders",),
+    "memory.status": ("memory_status",),
+    "session.benchmark": ("Benchmark", "bench"),
+    "session.comparing": ("compare",),
+    "session.following": ("attach",),
+    "session.profiling": ("profile",),
+    "session.run": ("Run", "last_run", "load"),
+    "session.schedule": ("Schedule",),
+    "session.timing": ("Timing", "timed"),
+}
+
+__all__ = [
+    "Benchmark",
+    "Comparison",
+    "Finding",
+    "Job",
+    "NbtrainError",
+    "NbtrainWarning",
+    "RankError",
+    "Run",
+    "Schedule",
+    "Sweep",
+    "Timing",
+    "__version__",
+    "attach",
+    "bench",
+    "compare",
+    "distributed",
+    "free_memory",
+    "holders",
+    "last_run",
+    "load",
+    "log",
+    "log_audio",
+    "log_image",
+    "log_text",
+    "memory_status",
+    "profile",
+    "region",
+    "spawn",
+    "step",
+    "steps",
+    "sweep",
+    "timed",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("distributed", "train"):
+        return importlib.import_module(f"nbtrain.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"nbtrain.{home}"), name)
+            return value
+    raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register the magics; `%load_ext nbtrain` calls this."""
+    importlib.import_module("nbtrain.notebook.extension").register(shell)

@@ -1,0 +1,1 @@
+"""Summaries, findings and comparisons: pure functions of a record."""

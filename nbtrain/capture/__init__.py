@@ -1,0 +1,1 @@
+"""The recorder, and a file for each probe that feeds it."""

@@ -1,0 +1,1 @@
+"""The CPU, CUDA and MPS behind one interface."""

@@ -1,0 +1,83 @@
+"""What the rest of nbtrain needs from a device."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from nbtrain.record.state import DeviceInfo
+
+
+class Timeline(Protocol):
+    """Pooled marks on a device's own timeline, read later. No method waits for the device."""
+
+    def mark(self) -> Any | None:
+        """Record a mark on the current stream. None during graph capture."""
+
+    def reached(self, mark: Any) -> bool:
+        """Whether the device has passed the mark. False during graph capture."""
+
+    def between(self, start: Any, end: Any) -> float:
+        """Milliseconds between two marks that have been reached."""
+
+    def release(self, mark: Any) -> None:
+        """Return a mark to the pool."""
+
+
+class Reading(NamedTuple):
+    """Memory over one lap of a watch."""
+
+    peak_bytes: int
+    end_bytes: int
+    reserved_bytes: int | None = None  # the lap's peak
+    alloc_retries: int | None = None  # during the lap
+
+
+class MemoryWatch(Protocol):
+    """Measures peaks from the moment that it is made. Watches nest and overlap, on any thread."""
+
+    source: str  # "CUDA allocator", "process RSS", ...
+    start_bytes: int
+
+    def lap(self) -> Reading:
+        """The reading since the last lap."""
+
+    def close(self) -> Reading:
+        """The reading over the watch's whole life. The last watch to close leaves nothing open or patched."""
+
+
+class Later(Protocol):
+    """A tensor's values at the moment that they were asked for, flattened. None until they have arrived."""
+
+    values: list[float] | None
+
+
+class Reader(Protocol):
+    """Brings small tensors from any device to the host in batches, without waiting for a device."""
+
+    def read(self, tensor: torch.Tensor) -> Later:
+        """Keep the tensor's present values, but not the tensor or its graph. Ready at once on the CPU."""
+
+    def poll(self) -> None:
+        """Start copying what has been asked for, and fill in what has arrived."""
+
+    def drain(self) -> None:
+        """Wait, and fill in everything."""
+
+
+class Device(Protocol):
+    """The CPU, one CUDA card, or MPS. Making one never starts CUDA."""
+
+    torch_device: torch.device
+
+    def synchronize(self) -> None:
+        """Wait for queued work. Does nothing before CUDA has started, or during graph capture."""
+
+    def timeline(self) -> Timeline | None:
+        """None where the host's clock is the only one. Call it only once the device is in use."""
+
+    def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
+        """Start a watch. `exact` counts tensor bytes on the CPU, and changes nothing elsewhere."""
+
+    def describe(self) -> DeviceInfo: ...

@@ -1,0 +1,1 @@
+"""Training on several processes: spawn, its engines, and sweep."""

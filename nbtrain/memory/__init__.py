@@ -1,0 +1,1 @@
+"""Who holds tensor memory, and how to get it back."""

@@ -1,0 +1,1 @@
+"""A run's tables and its format on disk. Nothing here needs torch."""

@@ -1,0 +1,69 @@
+"""A run as plain data: what capture fills in, and what analysis and views read."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbtrain.errors import NbtrainWarning
+from nbtrain.record.schema import TABLES
+from nbtrain.record.state import Meta, RankState, Status
+from nbtrain.record.table import Table
+
+# When ranks disagree, the run takes the first of these that any rank has.
+_PRECEDENCE: tuple[Status, ...] = ("failed", "interrupted", "running", "incomplete", "finished")
+
+
+def _empty_tables() -> dict[str, Table]:
+    return {name: Table(columns) for name, columns in TABLES.items()}
+
+
+@dataclass(eq=False)
+class RankRecord:
+    """One process's tables and facts: ``rank["steps"].columns()``, ``rank.state.get("device")``."""
+
+    rank: int = 0
+    state: RankState = field(default_factory=RankState)
+    tables: dict[str, Table] = field(default_factory=_empty_tables)
+    # While recording: rows of `steps` that are not final yet, so that a kill does not lose them.
+    # Any thread may call it.
+    open_steps: Callable[[], list[tuple[Any, ...]]] = list
+
+    def __getitem__(self, table: str) -> Table:
+        return self.tables[table]
+
+    def note(self, message: str, *, warn: bool = False) -> None:
+        """Say once in the run, and optionally in a warning, that something is missing."""
+        notes = self.state.setdefault("notes", [])
+        if message not in notes:
+            notes.append(message)
+            if warn:
+                warnings.warn(f"nbtrain: {message}", NbtrainWarning, stacklevel=2)
+
+
+@dataclass(eq=False)
+class Record:
+    """A whole run. `ranks` is ordered by rank, and is empty while no process of a job has reported."""
+
+    meta: Meta = field(default_factory=Meta)
+    ranks: list[RankRecord] = field(default_factory=list)
+    path: Path | None = None
+
+    @property
+    def status(self) -> Status:
+        seen = {rank.state.get("status", "running") for rank in self.ranks}
+        return next((status for status in _PRECEDENCE if status in seen), "running")
+
+    @property
+    def wall_ms(self) -> float | None:
+        """The longest rank's."""
+        return max((rank.state["wall_ms"] for rank in self.ranks if "wall_ms" in rank.state), default=None)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The largest rank's."""
+        peaks = (rank.state["peak_bytes"] for rank in self.ranks if "peak_bytes" in rank.state)
+        return max(peaks, default=None)

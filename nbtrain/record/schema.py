@@ -1,0 +1,103 @@
+"""The tables of one rank, and their columns.
+
+A float that was not measured is NaN, never 0. ``rank`` is not stored: each rank has tables of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+Kind = Literal["float", "int", "flag", "text", "bytes"]
+Columns = dict[str, Kind]
+
+PHASES = ("data", "forward", "backward", "optimizer", "comm", "eval", "overhead", "other")
+PHASE_COLUMNS = tuple(f"{phase}_ms" for phase in PHASES)
+HOST_COLUMNS = tuple(f"host_{column}" for column in ("step_ms", *PHASE_COLUMNS))
+
+# Names that `log` refuses. The set is frozen: a column added later must not reject a name that worked.
+RESERVED_NAMES = frozenset(
+    {"rank", "step", "start_s", "step_ms", "host_step_ms"}
+    | {
+        f"{side}{phase}_ms"
+        for side in ("", "host_")
+        for phase in ("data", "forward", "backward", "optimizer", "comm", "eval", "overhead", "other")
+    }
+)
+
+# Logging one of these replaces what was captured for the step.
+OVERRIDABLE = ("loss", "grad_norm", "lr", "samples")
+
+
+def _floats(*names: str) -> Columns:
+    return dict.fromkeys(names, "float")
+
+
+STEPS: Columns = {
+    "step": "int",
+    # Host seconds since the profile began.
+    "start_s": "float",
+    # On CUDA these come from events, and are NaN for a step whose timings were dropped.
+    **_floats("step_ms", *PHASE_COLUMNS),
+    # The host's side of the same spans; on CUDA only.
+    **_floats(*HOST_COLUMNS),
+    **_floats("peak_bytes", "eval_peak_bytes", "end_bytes"),
+    # On CUDA only: the step's peak of reserved memory, and the allocator's retries during it.
+    **_floats("reserved_bytes", "alloc_retries"),
+    **_floats("loss", "grad_norm", "lr"),
+    # Training samples fetched for the step.
+    "samples": "float",
+    # Time in Python's garbage collector, and frames that torch.compile compiled.
+    **_floats("gc_ms", "compiles"),
+    # The loss scaler skipped the update.
+    "skipped": "flag",
+    # The value was measured and is NaN, as opposed to not measured.
+    "nan_loss": "flag",
+    "nan_grad_norm": "flag",
+    # A new pass over a training DataLoader began in this step.
+    "epoch_start": "flag",
+    # A deep dive slowed this step, so summaries leave it out.
+    "instrumented": "flag",
+}
+
+TABLES: dict[str, Columns] = {
+    "steps": STEPS,
+    # Every logged value, and captured ones that have no column: "loss/1", "grad_norm/1" and "lr/1" for
+    # a second optimizer, "lr/group1" for a second parameter group, "peak_bytes/cuda:1" for a second card.
+    "metrics": {"step": "int", "name": "text", "value": "float"},
+    # One row per layer for sampled steps, and for the first step whose gradient is not finite.
+    "grad_norms": {"step": "int", "layer": "text", **_floats("grad_norm", "update_ratio")},
+    "system": {
+        "time_s": "float",
+        **_floats("rss_bytes", "workers_rss_bytes", "cpu_percent", "workers_cpu_percent"),
+        **_floats("gpu_percent", "gpu_used_bytes", "power_w", "power_limit_w", "energy_j"),
+        # `throttle` holds NVML's bit mask of reasons.
+        **_floats("temperature_c", "sm_clock_mhz", "throttle"),
+    },
+    # `kind` is "text" (UTF-8), "image" (PNG) or "audio" (WAV).
+    "media": {"step": "int", "name": "text", "kind": "text", "data": "bytes"},
+    # The first phases and region calls on the host's timeline, for traces. `kind` is "phase" or "region".
+    "spans": {
+        "name": "text",
+        "kind": "text",
+        "thread": "text",
+        **_floats("start_s", "host_ms", "device_ms"),
+    },
+    # The tables below are totals, replaced whole as the run goes.
+    "regions": {
+        "path": "text",
+        "calls": "int",
+        **_floats("total_ms", "self_ms", "median_ms", "p95_ms", "host_ms", "peak_bytes"),
+    },
+    # The steps' `other` time, booked to the source lines before ("from") and after ("to") each gap.
+    # A label is for people ("cell 3", "train.py"); the code is the text of the line.
+    "gaps": {
+        "from_label": "text",
+        "from_line": "int",
+        "from_code": "text",
+        "to_label": "text",
+        "to_line": "int",
+        "to_code": "text",
+        "calls": "int",
+        **_floats("total_ms", "median_ms"),
+    },
+}

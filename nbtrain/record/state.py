@@ -1,0 +1,86 @@
+"""What a run knows beside its tables. All of it is plain JSON."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+Status = Literal["running", "finished", "failed", "interrupted", "incomplete"]
+
+
+class Meta(TypedDict, total=False):
+    """What all ranks of a run share."""
+
+    name: str | None
+    created: float  # Unix time
+    world_size: int
+    options: dict[str, Any]  # sync, memory, grad_norms and the deep dives, as given to `profile`
+    config: dict[str, Any]  # `profile(config=...)`, with secrets removed
+    environment: dict[str, Any]
+    notes: list[str]  # said about the whole job
+
+
+class DeviceInfo(TypedDict, total=False):
+    id: str  # "cpu", "cuda:0" or "mps"
+    name: str  # "NVIDIA H100 80GB HBM3", or the processor's name
+    uuid: str
+    host: str
+    capability: list[int]  # CUDA only: [major, minor]
+    total_bytes: int  # the card's memory, or what the process may use of the machine's
+    cores: int  # CPU cores that this process may use
+
+
+class LoaderInfo(TypedDict, total=False):
+    location: str  # "cell 3, line 7": where it was first iterated
+    training: bool  # one of its batches was backpropagated
+    length: int | None
+    batch_size: int | None
+    num_workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    prefetch_factor: int | None
+    sampler: str  # class name
+    dataset: str  # class name
+
+
+class ModelInfo(TypedDict, total=False):
+    name: str  # class name, under any DDP or compile wrapper
+    parameters: int
+    trainable: int
+    dtype: str  # of the first parameter: "float32"
+    autocast: str | None  # the autocast dtype at its first forward
+    compiled: bool
+    wrapper: str | None  # "DistributedDataParallel", "DataParallel", ...
+
+
+class ErrorInfo(TypedDict, total=False):
+    type: str
+    message: str
+    step: int | None
+    phase: str
+    out_of_memory: bool
+    holders: list[dict[str, Any]]  # after running out of memory: name, kind, device, bytes
+
+
+class RankState(TypedDict, total=False):
+    """One rank's facts. Readers must expect any key to be missing."""
+
+    status: Status
+    started: float  # Unix time at which `start_s` is 0
+    wall_ms: float  # so far, while running
+    before_ms: float  # before the first step
+    after_ms: float  # after the last step
+    peak_bytes: int  # of the whole profile
+    start_bytes: int
+    device: DeviceInfo
+    time_source: str  # "CUDA events" or "host clock"
+    memory_source: str  # "CUDA allocator", "process RSS", "tensor bytes", ...
+    step_rule: Literal["batch", "backward", "update", "explicit"]
+    total_steps: int  # expected, for the progress bar; only when known
+    clip_norm: float  # the threshold of the first optimizer's gradient clipping
+    loaders: list[LoaderInfo]
+    models: list[ModelInfo]
+    optimizers: list[str]  # class names
+    no_gradient: list[str]  # parameters that are being optimized, yet had no gradient or only zeros
+    schedules: dict[str, list[list[float]]]  # name: [steps, values] of the whole planned curve
+    error: ErrorInfo
+    notes: list[str]  # what was turned off or is missing, in sentences

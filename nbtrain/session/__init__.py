@@ -1,0 +1,1 @@
+"""Joins capture to views: profile, bench, Schedule and the public Run."""

@@ -1,0 +1,1 @@
+"""A record as text, HTML, pictures, a live dashboard and exports."""

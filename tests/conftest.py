@@ -1,0 +1,11 @@
+"""Settings for every test."""
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    needing_a_card = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_a_card and not torch.cuda.is_available():
+        for item in needing_a_card:
+            item.add_marker(pytest.mark.skip(reason="no CUDA card"))
