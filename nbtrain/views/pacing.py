@@ -1,0 +1,37 @@
+"""When a view may do its next piece of work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+# Tests put a virtual clock here.
+now: Callable[[], float] = time.perf_counter
+
+
+class Pace:
+    """Spaces repeated work by at least `every_s`, and further if it would take more than `share` of the time.
+
+    ``if pace.due():`` then ``with pace: work()``.
+    """
+
+    def __init__(self, every_s: float, *, share: float = 0.005, wait_s: float = 0.0) -> None:
+        self._every_s, self._share = every_s, share
+        self._next = now() + wait_s
+        self._started = 0.0
+        self._cost_s: float | None = None
+
+    def due(self) -> bool:
+        return now() >= self._next
+
+    def __enter__(self) -> None:
+        self._started = now()
+
+    def __exit__(self, *error: object) -> None:
+        ended = now()
+        cost_s = ended - self._started
+        # One slow turn (imports, a garbage collection, a busy machine) must not freeze the view,
+        # so it takes two in a row to slow the pace.
+        usual_s = min(cost_s, self._cost_s or 0.0)
+        self._cost_s = cost_s
+        self._next = ended + max(self._every_s, usual_s / self._share)
