@@ -1,0 +1,55 @@
+"""One thing that a run says about itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["info", "warning", "critical"]
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    """A problem, the figures behind it, and what to do.
+
+        for finding in run.findings:
+            print(finding.kind, finding.evidence, finding.advice)
+
+    `evidence` maps names, which carry their units, to plain numbers, texts and lists. `location` is a place
+    in the user's code or model. `rank` is None when the finding holds for several ranks, which
+    `evidence["ranks"]` then lists. For a finding about time, `gain` is the largest share of the training time
+    that a fix could save, from 0 to 1, and `gain_ms` is the same for one step.
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict, hash=False)
+    advice: str = ""
+    location: str | None = None
+    rank: int | None = None
+    gain: float | None = None
+    gain_ms: float | None = None
+
+    @property
+    def max_speedup(self) -> float | None:
+        """How many times faster a perfect fix would make training."""
+        return None if self.gain is None or self.gain >= 1 else 1 / (1 - self.gain)
+
+    @property
+    def gain_text(self) -> str:
+        """The gain as a sentence, or "" for a finding that is not about time."""
+        if not self.gain or self.max_speedup is None:
+            return ""
+        if self.gain < 0.2:
+            return f"A fix could save at most {self.gain:.0%} of the time."
+        return f"A fix could make training at most {self.max_speedup:.1f}× as fast."
+
+    def __repr__(self) -> str:
+        lines = [
+            f"[{self.severity}] {self.kind}: {self.message}",
+            f"At {self.location}" if self.location else "",
+            self.advice,
+            self.gain_text,
+        ]
+        return "\n  ".join(line for line in lines if line)

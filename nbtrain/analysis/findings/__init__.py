@@ -1,0 +1,76 @@
+"""The rules that turn a run into findings, and the order in which they are said."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings import waiting
+from nbtrain.analysis.findings.phrases import name_ranks
+from nbtrain.analysis.window import Window
+from nbtrain.record.model import Record
+from nbtrain.record.state import Meta
+
+# A rule about one process, and a rule about all the ranks of a job.
+RankRule = Callable[[Window, Meta], Finding | None]
+JobRule = Callable[[Sequence[Window], Meta], Finding | None]
+
+RANK_RULES: tuple[RankRule, ...] = (
+    waiting.data_bound,
+    waiting.other_heavy,
+)
+JOB_RULES: tuple[JobRule, ...] = ()
+
+_SEVERITIES = ("critical", "warning", "info")
+_log = logging.getLogger(__name__)
+
+
+def find(record: Record, *, recent: int | None = None) -> list[Finding]:
+    """A run's findings: the gravest first, and among equals the largest cost first.
+
+    With `recent`, only that many of the last steps are read, at a cost that does not grow with the run.
+    """
+    windows = [Window(rank, recent) for rank in record.ranks]
+    by_kind: dict[str, list[Finding]] = defaultdict(list)
+    for rule in RANK_RULES:
+        for window in windows:
+            if finding := _apply(rule, window, record.meta):
+                by_kind[finding.kind].append(replace(finding, rank=window.rank.rank))
+    found = [_merge(same, len(windows)) for same in by_kind.values()]
+    if len(windows) > 1:
+        found += filter(None, (_apply(rule, windows, record.meta) for rule in JOB_RULES))
+    return sorted(found, key=_order)
+
+
+def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta) -> Finding | None:
+    try:
+        return rule(subject, meta)
+    except Exception:
+        # A run from another version may hold anything; one rule's trouble must not cost the report.
+        _log.debug("the rule %s was left out", rule.__name__, exc_info=True)
+        return None
+
+
+def _order(finding: Finding) -> tuple[int, float]:
+    return _SEVERITIES.index(finding.severity), -(finding.gain or 0)
+
+
+def _merge(same: Iterable[Finding], ranks: int) -> Finding:
+    """Say once what several ranks found, in the words of the worst."""
+    worst, *others = sorted(same, key=_order)
+    if ranks == 1:
+        return worst
+    if not others:
+        return replace(worst, message=f"Rank {worst.rank}: {worst.message}")
+    seen = sorted(finding.rank or 0 for finding in (worst, *others))
+    where = f"All {ranks} ranks" if len(seen) == ranks else name_ranks(seen).capitalize()
+    return replace(
+        worst,
+        message=f"{where} (figures from rank {worst.rank}): {worst.message}",
+        evidence={**worst.evidence, "ranks": seen, "worst_rank": worst.rank},
+        rank=None,
+    )

@@ -1,0 +1,40 @@
+"""How much of a run's training time a cost takes, and when there are enough steps to say."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtrain.analysis.window import Floats, Window, median
+
+# Steady steps that a finding about time needs.
+MIN_STEPS = 8
+_PARTS = 5
+_MIN_PART_STEPS = 8
+
+
+class Share(NamedTuple):
+    fraction: float
+    ms: float  # of an average step
+    step_ms: float
+
+
+def lasting_share(window: Window, cost: Floats) -> Share | None:
+    """The share that `cost`, given for each steady step, takes all through the run.
+
+    Loader workers deliver in bursts, so the median step can hide the cost; one stall of the machine would
+    fool the mean. So the run is cut into parts, and the part with the median share speaks for it.
+    """
+    count = window.steady_count
+    if count < MIN_STEPS or np.isnan(cost).all():
+        return None
+    cost, times = np.where(np.isnan(cost), 0.0, cost), window.train_ms[window.steady]
+    parts = _PARTS if count >= _PARTS * _MIN_PART_STEPS else 3
+    edges = np.arange(parts) * count // parts
+    whole = np.add.reduceat(times, edges)
+    if not (whole > 0).all():
+        return None
+    fraction = median(np.add.reduceat(cost, edges) / whole) or 0.0
+    step_ms = median(whole / np.diff(edges, append=count)) or 0.0
+    return Share(fraction, fraction * step_ms, step_ms)
