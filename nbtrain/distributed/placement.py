@@ -1,0 +1,51 @@
+"""The device that belongs to this rank."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from nbtrain import devices
+from nbtrain.distributed.ranks import local_rank
+from nbtrain.errors import ArgumentError
+from nbtrain.units import format_count
+
+# A launcher that has chosen this rank's device, as `spawn(device=...)` does, names it here.
+DEVICE_VARIABLE = "NBTRAIN_DEVICE"
+
+
+def device(index: int | None = None) -> torch.device:
+    """This rank's device: the CUDA card of its local rank, or card `index`; else MPS; else the CPU.
+
+    It does not start CUDA.
+
+    model.to(distributed.device())
+    """
+    if index is None and (chosen := os.environ.get(DEVICE_VARIABLE)):
+        return torch.device(chosen)
+    # Unlike `is_available()`, this asks NVML, and so leaves the process able to fork.
+    cards = torch.cuda.device_count()
+    if not cards:
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    if index is None:
+        # Schedulers often show each process only its own card, which is then card 0 on every rank.
+        index = local_rank() % cards
+    elif not 0 <= index < cards:
+        raise ArgumentError(
+            f"index={index}, but this process sees {format_count(cards, 'GPU')}; "
+            f"pass 0 to {cards - 1}, or no index for this rank's own card"
+        )
+    return torch.device("cuda", index)
+
+
+def synchronize(device: str | int | torch.device | None = None) -> None:
+    """Wait for the work queued on a device of any kind; by default, on the one in use.
+
+    distributed.synchronize("mps")
+    """
+    kind = None if device is None or isinstance(device, int) else torch.device(device).type
+    if kind in (None, "cpu", "cuda", "mps"):
+        devices.resolve(device).synchronize()
+    elif wait := getattr(getattr(torch, str(kind), None), "synchronize", None):
+        wait(device)
