@@ -48,7 +48,10 @@ class MemoryWatch(Protocol):
 
 
 class Later(Protocol):
-    """A tensor's values at the moment that they were asked for, flattened. None until they have arrived."""
+    """A tensor's values at the moment that they were asked for, flattened. None until they have arrived.
+
+    Empty where they cannot be had: during graph capture, or when the reader's buffer is full.
+    """
 
     values: list[float] | None
 
