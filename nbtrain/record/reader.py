@@ -1,0 +1,262 @@
+"""Reading a run from its folder: once, or again and again while it is being written."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from nbtrain.errors import NbtrainWarning
+from nbtrain.record import liveness
+from nbtrain.record.files import PathLike, StorageError, as_path, decode_object, read_if_there, reason
+from nbtrain.record.folder import (
+    ABANDONED,
+    HEADER,
+    META,
+    RANK_ENTRY,
+    STATE,
+    Launch,
+    find_launch,
+    parse_header,
+)
+from nbtrain.record.model import RankRecord, Record
+from nbtrain.record.state import Meta, RankState, Status
+from nbtrain.record.table import Table
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _sentences(value: Any) -> list[str]:
+    return [str(item) for item in value] if isinstance(value, list) else []
+
+
+class _RankReader:
+    """One rank's files, followed into a `RankRecord`."""
+
+    def __init__(self, launch: Launch, rank: int) -> None:
+        self.rank = RankRecord(rank)
+        self.folder = launch.rank_folder(rank)
+        self.damage: list[str] = []
+        self.reported = False
+        self._state_file, self._exit_file = self.folder / STATE, launch.exit_file(rank)
+        self._abandoned_file = str(self.folder / ABANDONED)
+        self._streams: dict[str, Any] = {}
+        self._data: bytes | None = None
+        self._content: dict[str, Any] = {}
+        self._shown: tuple[Any, ...] | None = None
+        self._has_open_steps = False
+        # On this process's monotonic clock: the last look at the state, and the last heartbeat.
+        self._looked: float | None = None
+        self._beat = 0.0
+
+    def poll(self, marked: bool) -> bool:
+        self._read_state()
+        verdict = read_if_there(self._exit_file) if marked else None
+        if self._data is None and verdict is None and not self._has_streams():
+            return False
+        gone = self._status() == "running" and self._writer_is_gone()
+        if gone and self._read_state():
+            # It may have finished between our two looks.
+            gone = self._status() == "running" and self._writer_is_gone()
+        if self._shown == (self._data, verdict, gone) and not self.damage:
+            return False
+        self._shown = (self._data, verdict, gone)
+        self._update(_object(verdict and decode_object(verdict)), gone)
+        self.reported = True
+        return True
+
+    def _has_streams(self) -> bool:
+        return any(self.folder.glob("*.arrows"))
+
+    def _status(self) -> Status:
+        status = _object(self._content.get("state")).get("status")
+        return cast(Status, status) if status in get_args(Status) else "incomplete"
+
+    def _read_state(self) -> bool:
+        # Opened rather than stat'ed, since NFS caches attributes but checks with the server on an open.
+        data, now = read_if_there(self._state_file), time.monotonic()
+        looked, self._looked = self._looked, now
+        # A job's folder may be removed while its follower lives on.
+        if data is None or data == self._data:
+            return False
+        self._data, self._content = data, decode_object(data) or {}
+        age = float("inf")
+        with suppress(OSError, KeyError, TypeError, ValueError, OverflowError):
+            age = liveness.heartbeat_age(float(self._content["heartbeat"]), self._state_file.stat().st_mtime)
+        # Whatever the clocks say, a change came after the last look.
+        self._beat = now - (age if looked is None else min(age, now - looked))
+        return True
+
+    def _writer_is_gone(self) -> bool:
+        silent_s = time.monotonic() - self._beat
+        return self._was_abandoned() or liveness.is_gone(_object(self._content.get("writer")), silent_s)
+
+    def _was_abandoned(self) -> bool:
+        return os.access(self._abandoned_file, os.F_OK)
+
+    def _update(self, verdict: dict[str, Any], gone: bool) -> None:
+        state = dict(_object(self._content.get("state")))
+        status = "incomplete" if gone else self._status()
+        if verdict.get("status") in get_args(Status):
+            status = verdict["status"]
+        if error := _object(verdict.get("error")):
+            state["error"] = {**_object(state.get("error")), **error}
+        ended = status != "running"
+        self.damage = self._read_tables(everything=ended)
+        if not self._content and (self._data is not None or not verdict):
+            self.damage.append(f"{self.folder.name}/{STATE} is damaged or missing.")
+        if not ended:
+            # A network file system may show the state before the rows; the next poll tries again.
+            notes = []
+        else:
+            self._add_open_steps()
+            notes = list(self.damage)
+            if gone and self._was_abandoned():
+                notes.append("Saving stopped before the run did, so its later steps are missing.")
+        state["status"] = "incomplete" if self.damage and status == "finished" else status
+        if notes := list(dict.fromkeys(_sentences(state.get("notes")) + notes)):
+            state["notes"] = notes
+        self.rank.state = cast(RankState, state)
+
+    def _read_tables(self, *, everything: bool) -> list[str]:
+        from nbtrain.record.stream import SUFFIX, StreamReader
+
+        promised = _object(self._content.get("streams"))
+        damage = []
+        for name, table in self.rank.tables.items():
+            extent = promised.get(name)
+            if extent is None and not everything:
+                continue
+            if name == "steps" and self._has_open_steps:
+                self._forget(table)
+            if name not in self._streams:
+                self._streams[name] = StreamReader(self.folder / f"{name}{SUFFIX}", table)
+            stream = self._streams[name]
+            # A writer that died may have added rows after its last state.
+            if everything or not stream.has(extent):
+                stream.read()
+            if extent is not None and not stream.has(extent):
+                damage.append(
+                    f"{self.folder.name}/{name}{SUFFIX} is damaged or cut short; {len(table):,} rows were read."
+                )
+        return damage
+
+    def _forget(self, steps: Table) -> None:
+        """Drop the open steps of a writer that was given up too early."""
+        if self.folder.is_dir():
+            steps.replace()
+            self._streams.pop("steps", None)
+            self._has_open_steps = False
+
+    def _add_open_steps(self) -> None:
+        stored, steps = _object(self._content.get("open_steps")), self.rank["steps"]
+        last = steps.columns(["step"], start=max(len(steps) - 1, 0))["step"]
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            at = stored["columns"].index("step")
+            rows = [row for row in stored["rows"] if not len(last) or row[at] > last[0]]
+            if rows:
+                steps.extend(dict(zip(stored["columns"], zip(*rows, strict=True), strict=True)))
+                self._has_open_steps = True
+
+
+class Follower:
+    """A run that may still be being written. `record` stays the same object, and `poll` brings it up to date.
+
+    The folder need not exist yet. In a folder of numbered launches it keeps to the newest that it first finds.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.record = Record()
+        self._path = as_path(path)
+        self._launch: Launch | None = None
+        self._ranks: dict[int, _RankReader] = {}
+        self._meta: tuple[bytes, bytes | None] | None = None
+        self._polls = 0
+        self.poll()
+
+    @property
+    def damage(self) -> list[str]:
+        """What is torn among the files of ranks that have ended."""
+        ended = (reader for reader in self._ranks.values() if reader.rank.state.get("status") != "running")
+        return [sentence for reader in ended for sentence in reader.damage]
+
+    def poll(self) -> bool:
+        """Read what is new, and say whether there was any. No file stays open."""
+        self._polls += 1
+        try:
+            self._launch = self._launch or find_launch(self._path)
+            return self._launch is not None and self._poll(self._launch)
+        except StorageError:
+            raise
+        except OSError as error:
+            # Later faults pass, such as NFS's stale handle for a file that was replaced during a read.
+            if self._polls > 1:
+                return False
+            raise StorageError(f"cannot read {error.filename or self._path}: {reason(error)}") from error
+
+    def _poll(self, launch: Launch) -> bool:
+        data = read_if_there(launch.path / HEADER)
+        if data is None:
+            return False
+        header = parse_header(data, launch.path)
+        self.record.path = launch.path
+        entries = [match for name in os.listdir(launch.path) if (match := RANK_ENTRY.fullmatch(name))]  # noqa: PTH208
+        marked = {int(match[1]) for match in entries if match[2]}
+        changed = False
+        for rank in sorted({int(match[1]) for match in entries}):
+            if rank not in self._ranks:
+                self._ranks[rank] = _RankReader(launch, rank)
+            changed |= self._ranks[rank].poll(rank in marked)
+        readers = [reader for _, reader in sorted(self._ranks.items()) if reader.reported]
+        if len(readers) != len(self.record.ranks):
+            self.record.ranks = [reader.rank for reader in readers]
+        own = next(filter(None, (read_if_there(reader.folder / META) for reader in readers)), None)
+        if self._meta == (data, own):
+            return changed
+        self._meta = (data, own)
+        self._merge_meta(_object(own and decode_object(own)), _object(header.get("meta")))
+        return True
+
+    def _merge_meta(self, of_rank: dict[str, Any], of_job: dict[str, Any]) -> None:
+        # What the follower's owner put in the record is kept.
+        sources: list[Any] = [self.record.meta, of_rank, of_job]
+        meta = {key: value for source in sources for key, value in source.items()}
+        if notes := [note for source in sources for note in _sentences(source.get("notes"))]:
+            meta["notes"] = list(dict.fromkeys(notes))
+        self.record.meta = cast(Meta, meta)
+
+
+def read_record(path: PathLike) -> Record:
+    """The run in a folder, or the newest of the numbered runs in it. What is torn is left out, with a warning."""
+    folder = as_path(path)
+    follower = Follower(folder)
+    record = follower.record
+    if record.path is None:
+        raise StorageError(_not_a_run(folder))
+    problems = follower.damage
+    expected = record.meta.get("world_size")
+    if record.status != "running" and isinstance(expected, int) and len(record.ranks) < expected:
+        problems.append(f"Only {len(record.ranks)} of the job's {expected} ranks left a record.")
+        record.meta["notes"] = list(dict.fromkeys([*_sentences(record.meta.get("notes")), problems[-1]]))
+    if problems:
+        more = f" ({len(problems) - 3} more)" if len(problems) > 3 else ""
+        warnings.warn(
+            f"nbtrain: in {record.path}: {' '.join(problems[:3])}{more}", NbtrainWarning, stacklevel=3
+        )
+    return record
+
+
+def _not_a_run(folder: Path) -> str:
+    way_out = "pass the folder that was given to save= or run.save()"
+    if not folder.exists():
+        return f"{folder} does not exist; {way_out}"
+    if (folder.parent / HEADER).is_file():
+        return f"{folder} is a part of a run; pass the run's folder, {folder.parent}"
+    if not folder.is_dir():
+        return f"{folder} is a file, but a run is a folder; {way_out}"
+    return f"{folder} is not an nbtrain run: neither it nor a numbered folder in it has {HEADER}; {way_out}"

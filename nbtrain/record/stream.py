@@ -1,0 +1,221 @@
+"""One table as an Arrow IPC stream on disk, appended to by one process and followed by others.
+
+A stream is only ever appended to, or replaced whole by a rename. So a cut loses the last batch at most,
+a reset never appears without its rows, and totals that are reset every second do not pile up.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from nbtrain.record.files import replacing
+from nbtrain.record.schema import Columns, Kind
+from nbtrain.record.table import BLANKS, DTYPES, Arrays, Cursor, Delta, Table
+
+SUFFIX = ".arrows"
+
+_TYPES: dict[Kind, Any] = {
+    "float": pa.float64(),
+    "int": pa.int64(),
+    "flag": pa.bool_(),
+    "text": pa.string(),
+    "bytes": pa.binary(),
+}
+_BATCH_ROWS = 32_768
+# Arrow's thread pool would take cores from the training, and outlive the profile.
+_WRITING = pa.ipc.IpcWriteOptions(
+    compression="zstd" if pa.Codec.is_available("zstd") else None, use_threads=False
+)
+_READING = pa.ipc.IpcReadOptions(use_threads=False)
+_UNREADABLE = (pa.ArrowException, OSError, ValueError, MemoryError)
+
+
+def _to_arrow(values: NDArray[Any], kind: Kind) -> Any:
+    # `pa.array` would import pandas, in the middle of the user's training.
+    parts: list[Any]
+    if kind == "flag":
+        parts = [np.packbits(values, bitorder="little")]
+    elif kind in ("text", "bytes"):
+        items = [str(text).encode(errors="replace") for text in values] if kind == "text" else list(values)
+        offsets = np.zeros(len(items) + 1, np.int32)
+        np.cumsum(np.fromiter(map(len, items), np.int32, len(items)), out=offsets[1:])
+        parts = [offsets, b"".join(items)]
+    else:
+        parts = [np.ascontiguousarray(values)]
+    return pa.Array.from_buffers(_TYPES[kind], len(values), [None, *map(pa.py_buffer, parts)])
+
+
+def _from_arrow(column: Any, kind: Kind) -> NDArray[Any]:
+    if column.type != _TYPES[kind]:
+        column = column.cast(_TYPES[kind])
+    if column.null_count:
+        column = column.fill_null(BLANKS[kind])
+    if kind == "text":
+        # Equal names share one string, as they did while recording.
+        coded = column.combine_chunks().dictionary_encode()
+        return np.array(coded.dictionary.to_pylist(), object)[coded.indices.to_numpy()]  # type: ignore[no-any-return]
+    return np.asarray(column.to_numpy(), DTYPES[kind])
+
+
+def _message(batch: Any) -> Any:
+    """A compressed batch, without the schema before it and the end mark after it."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema, options=_WRITING) as writer:
+        writer.write_batch(batch)
+    whole = sink.getvalue()
+    return whole[8 + int.from_bytes(whole[4:8], "little") : len(whole) - 8]
+
+
+def _merged(batches: Iterable[Any]) -> Iterator[Any]:
+    held: list[Any] = []
+    rows = 0
+    for batch in batches:
+        held.append(batch)
+        rows += batch.num_rows
+        if rows >= _BATCH_ROWS or len(held) >= 2048:
+            yield from pa.Table.from_batches(held).combine_chunks().to_batches()
+            held, rows = [], 0
+    if held:
+        yield from pa.Table.from_batches(held).combine_chunks().to_batches()
+
+
+class StreamWriter:
+    """Keeps a file in step with a table. It holds no descriptor, so forked workers inherit none."""
+
+    def __init__(self, path: Path, columns: Columns) -> None:
+        self.cursor = Cursor()
+        self._path = path
+        self._columns = columns
+        self._schema = pa.schema([(name, _TYPES[kind]) for name, kind in columns.items()])
+        # `generation` counts resets, and `edition` every replacement of the file.
+        self._generation = self._edition = self._size = self._batches = 0
+
+    @property
+    def extent(self) -> list[int] | None:
+        """The edition and the bytes written, by which a reader knows that it has it all."""
+        return [self._edition, self._size] if self._edition else None
+
+    def write(self, delta: Delta) -> None:
+        if (delta.reset and self._edition) or (delta.rows and not self._edition):
+            self._generation += 1
+            self._replace(self._split(delta))
+        elif delta.rows:
+            with self._path.open("r+b") as file:
+                file.seek(self._size)
+                self._size, added = self._put(file, self._split(delta))
+                self._batches += added
+        self.cursor = delta.cursor
+
+    def compact(self, allowance: int) -> None:
+        """Merge small batches once their framing exceeds both `allowance` bytes and a quarter of the file.
+
+        A slow loop writes a batch for each step, whose framing is ten times its data.
+        """
+        framing = (self._batches - 1) * (100 + 80 * len(self._columns))
+        if framing > max(allowance, self._size // 4):
+            self._replace(_merged(self._stored()))
+
+    def _stored(self) -> Iterator[Any]:
+        with pa.OSFile(os.fsencode(self._path)) as file:
+            yield from pa.ipc.open_stream(file, options=_READING)
+
+    def _split(self, delta: Delta) -> Iterator[Any]:
+        for start in range(0, delta.rows, _BATCH_ROWS):
+            rows = slice(start, start + _BATCH_ROWS)
+            arrays = [_to_arrow(delta.columns[name][rows], kind) for name, kind in self._columns.items()]
+            yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+
+    def _replace(self, batches: Iterable[Any]) -> None:
+        marks = {"generation": str(self._generation), "edition": str(self._edition + 1)}
+        with replacing(self._path) as file:
+            file.write(self._schema.with_metadata(marks).serialize())
+            size, count = self._put(file, batches)
+        self._edition, self._size, self._batches = self._edition + 1, size, count
+
+    @staticmethod
+    def _put(file: BinaryIO, batches: Iterable[Any]) -> tuple[int, int]:
+        count = 0
+        for batch in batches:
+            file.write(_message(batch))
+            count += 1
+        return file.tell(), count
+
+
+class StreamReader:
+    """Keeps a table in step with a file, reading only what is new."""
+
+    def __init__(self, path: Path, table: Table) -> None:
+        self._path = path
+        self._table = table
+        self._head = b""
+        self._generation: bytes | None = None
+        self._edition = self._offset = self._rows = 0
+
+    def has(self, extent: Any) -> bool:
+        """Whether all that a writer's `extent` promises has been read."""
+        try:
+            return bool([self._edition, self._offset] >= extent)
+        except TypeError:
+            return False
+
+    def read(self) -> None:
+        """Take every whole batch. What is torn or not there yet is tried again by the next call."""
+        with suppress(*_UNREADABLE), self._path.open("rb") as file:
+            prefix = file.read(8)
+            head = prefix + file.read(min(int.from_bytes(prefix[4:], "little"), 1 << 24))
+            replaced = head != self._head
+            if not replaced:
+                file.seek(self._offset)
+            source = pa.BufferReader(head + file.read())
+            stream = pa.ipc.open_stream(source, options=_READING)
+            batches, size = [], 0
+            with suppress(*_UNREADABLE):
+                for batch in stream:
+                    batch.validate(full=True)
+                    batches.append(batch)
+                    size = source.tell() - len(head)
+            rows = pa.Table.from_batches(batches, stream.schema)
+            if replaced:
+                self._start_over(head, rows, size)
+            else:
+                self._add(self._arrays(rows), rows.num_rows)
+                self._offset += size
+
+    def _start_over(self, head: bytes, rows: Any, size: int) -> None:
+        marks = rows.schema.metadata or {}
+        edition, generation = int(marks.get(b"edition", 0)), marks.get(b"generation")
+        # A file that was only compacted begins with the rows that we have.
+        kept = self._rows if generation == self._generation and rows.num_rows >= self._rows else 0
+        arrays = self._arrays(rows.slice(kept))
+        if kept < self._rows:
+            self._table.replace()
+            self._rows = 0
+        self._add(arrays, rows.num_rows - kept)
+        self._head, self._generation, self._edition, self._offset = (
+            head,
+            generation,
+            edition,
+            len(head) + size,
+        )
+
+    def _arrays(self, rows: Any) -> Arrays:
+        schema = self._table.schema
+        found = zip(rows.schema.names, rows.columns, strict=True) if rows.num_rows else ()
+        return {name: _from_arrow(column, schema[name]) for name, column in found if name in schema}
+
+    def _add(self, arrays: Arrays, count: int) -> None:
+        self._rows += count
+        if count > 64 or arrays.keys() != self._table.schema.keys():
+            self._table.extend(arrays)
+            return
+        # A chunk for each poll would cost a follower far more memory than the rows in it.
+        for row in zip(*(arrays[name].tolist() for name in self._table.schema), strict=True):
+            self._table.append(row)
