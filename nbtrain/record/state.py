@@ -61,6 +61,20 @@ class ErrorInfo(TypedDict, total=False):
     holders: list[dict[str, Any]]  # after running out of memory: name, kind, device, bytes
 
 
+class Recompile(TypedDict, total=False):
+    location: str  # of the compiled function
+    reason: str  # the guard that failed, in torch's words
+
+
+class ReplicaInfo(TypedDict, total=False):
+    """What a rank of a job saw that tells data parallelism done right from done wrong."""
+
+    samples: list[int]  # hashes of the first training samples, in order, all from one pass over the data
+    parameters: list[int]  # tensors and elements that the first optimizer updates
+    split_model: bool  # ranks seem to work on one batch together: tensor or pipeline parallelism
+    exchanges: bool  # something larger than a metric went between the ranks while they trained
+
+
 class RankState(TypedDict, total=False):
     """One rank's facts. Readers must expect any key to be missing."""
 
@@ -82,5 +96,7 @@ class RankState(TypedDict, total=False):
     optimizers: list[str]  # class names
     no_gradient: list[str]  # parameters that are being optimized, yet had no gradient or only zeros
     schedules: dict[str, list[list[float]]]  # name: [steps, values] of the whole planned curve
+    recompiles: list[Recompile]  # the first few
+    replica: ReplicaInfo
     error: ErrorInfo
     notes: list[str]  # what was turned off or is missing, in sentences
