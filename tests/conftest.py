@@ -9,3 +9,12 @@ def pytest_collection_modifyitems(items):
     if needing_a_card and not torch.cuda.is_available():
         for item in needing_a_card:
             item.add_marker(pytest.mark.skip(reason="no CUDA card"))
+
+
+@pytest.fixture
+def card():
+    """Two simulated CUDA cards on a virtual clock; `tests.simulated` says how to use them."""
+    from tests.simulated import simulated_card
+
+    with simulated_card() as simulated:
+        yield simulated

@@ -18,7 +18,21 @@ _MAX_DEPTH = 20
 _SECRET_PARTS = re.compile(r"passw|passphrase|secret|credential|apikey|accesskey|privatekey|authoriz|webhook")
 # As a name's last word, so that `hf_token` is a secret, while `tokenizer` and `max_tokens` are not.
 _SECRET_WORDS = frozenset(
-    {"token", "key", "pass", "pwd", "pw", "auth", "cookie", "cookies", "dsn", "pat", "sig", "signature", "jwt"}
+    {
+        "token",
+        "key",
+        "pass",
+        "pwd",
+        "pw",
+        "auth",
+        "cookie",
+        "cookies",
+        "dsn",
+        "pat",
+        "sig",
+        "signature",
+        "jwt",
+    }
 )
 # Before "token" or "key", these words mean a vocabulary or a dictionary.
 _HARMLESS = frozenset(

@@ -78,7 +78,11 @@ def _card(index: int) -> Cuda:
     # Unlike `is_available()`, this asks NVML before CUDA has started, and so does not poison a later fork.
     count = torch.cuda.device_count()
     if count == 0:
-        why = "no CUDA card is visible" if torch.backends.cuda.is_built() else "this torch was built without CUDA"
+        why = (
+            "no CUDA card is visible"
+            if torch.backends.cuda.is_built()
+            else "this torch was built without CUDA"
+        )
         raise ArgumentError(f'device="cuda:{index}", but {why}; pass device="cpu"')
     if not 0 <= index < count:
         visible = "only cuda:0 is visible" if count == 1 else f"only cuda:0 to cuda:{count - 1} are visible"

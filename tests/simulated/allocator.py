@@ -1,0 +1,106 @@
+"""A caching allocator with the sizes, statistics and retries of torch's."""
+
+from dataclasses import dataclass
+
+import torch
+
+MIB = 1 << 20
+_POOLS = ("all", "small_pool", "large_pool")
+_STATISTICS = (
+    *("allocation", "segment", "active", "inactive_split", "allocated_bytes"),
+    *("reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
+)
+
+
+def _round_up(size, unit):
+    return -(-size // unit) * unit
+
+
+@dataclass(eq=False)
+class Segment:
+    pool: str
+    size: int
+    used: int = 0
+
+
+class Block:
+    """Hangs on a storage, and goes back to the cache when that dies."""
+
+    def __init__(self, allocator, segment, size, requested):
+        self.allocator, self.segment, self.size, self.requested = allocator, segment, size, requested
+
+    def __del__(self):
+        self.allocator.book(self, -1)
+
+
+class Allocator:
+    def __init__(self, gpu):
+        self.gpu = gpu
+        self.segments = []
+        self.retries = self.ooms = 0
+        self.stats = {
+            name: {pool: {"current": 0, "peak": 0, "allocated": 0, "freed": 0} for pool in _POOLS}
+            for name in _STATISTICS
+        }
+
+    @property
+    def reserved(self):
+        return self.stats["reserved_bytes"]["all"]["current"]
+
+    def allocate(self, requested):
+        size = _round_up(requested, 512)
+        pool = "small_pool" if size <= MIB else "large_pool"
+        fitting = [s for s in self.segments if s.pool == pool and s.size - s.used >= size]
+        segment = min(fitting, key=lambda s: s.size - s.used) if fitting else self._reserve(pool, size)
+        block = Block(self, segment, size, requested)
+        self.book(block, +1)
+        return block
+
+    def book(self, block, sign):
+        segment = block.segment
+        split_before = segment.size - segment.used if segment.used else 0
+        segment.used += sign * block.size
+        split = segment.size - segment.used if segment.used else 0
+        self._add(segment.pool, allocation=sign, active=sign, requested_bytes=sign * block.requested)
+        self._add(segment.pool, allocated_bytes=sign * block.size, active_bytes=sign * block.size)
+        self._add(segment.pool, inactive_split_bytes=split - split_before)
+
+    def empty_cache(self):
+        for segment in [s for s in self.segments if not s.used]:
+            self.segments.remove(segment)
+            self._add(segment.pool, segment=-1, reserved_bytes=-segment.size)
+
+    def snapshot(self):
+        stats = {name: {pool: dict(pools[pool]) for pool in _POOLS} for name, pools in self.stats.items()}
+        oversize = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
+        counts = {"num_alloc_retries": self.retries, "num_ooms": self.ooms, "max_split_size": -1}
+        return {**counts, **stats, "oversize_allocations": oversize, "oversize_segments": dict(oversize)}
+
+    def reset_peaks(self):
+        for pools in self.stats.values():
+            for stat in pools.values():
+                stat["peak"] = stat["current"]
+
+    def reset_accumulated(self):
+        self.retries = self.ooms = 0
+
+    def _reserve(self, pool, size):
+        wanted = (
+            2 * MIB if pool == "small_pool" else 20 * MIB if size < 10 * MIB else _round_up(size, 2 * MIB)
+        )
+        if self.reserved + wanted > self.gpu.total_bytes:
+            self.retries += 1
+            self.empty_cache()
+        if self.reserved + wanted > self.gpu.total_bytes:
+            self.ooms += 1
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {wanted / MIB:.2f} MiB.")
+        self.segments.append(Segment(pool, wanted))
+        self._add(pool, segment=1, reserved_bytes=wanted)
+        return self.segments[-1]
+
+    def _add(self, pool, **changes):
+        for name, change in changes.items():
+            for stat in (self.stats[name]["all"], self.stats[name][pool]):
+                stat["current"] += change
+                stat["peak"] = max(stat["peak"], stat["current"])
+                stat["allocated" if change > 0 else "freed"] += abs(change)
