@@ -24,10 +24,14 @@ _EARLY_STEPS = 5
 
 
 class Window:
-    """The steps that a rank had when the window was made: all of them, or the last `recent`."""
+    """The steps that a rank had when the window was made: all of them, or the last `recent`.
 
-    def __init__(self, rank: RankRecord, recent: int | None = None) -> None:
+    `neighbours` counts the ranks that share this one's machine, itself included.
+    """
+
+    def __init__(self, rank: RankRecord, recent: int | None = None, neighbours: int = 1) -> None:
         self.rank = rank
+        self.neighbours = neighbours
         self.recent = recent
         total = len(rank["steps"])
         self.start = 0 if recent is None else max(total - recent, 0)
@@ -86,6 +90,19 @@ class Window:
     def of_steady(self, column: str) -> NDArray[Any]:
         values: NDArray[Any] = self[column][self.steady]
         return values
+
+    @cached_property
+    def system(self) -> Arrays:
+        """The system samples that were taken between the first steady step and the end of the last."""
+        table = self.rank["system"]
+        start = 0 if self.recent is None else max(len(table) - self.recent, 0)
+        samples = table.columns(start=start)
+        starts = self.of_steady("start_s")
+        inside = np.zeros(len(samples["time_s"]), bool)
+        if len(starts):
+            end = starts[-1] + self.of_steady("step_ms")[-1] / 1e3
+            inside = (samples["time_s"] >= starts[0]) & (samples["time_s"] <= end)
+        return {name: column[inside] for name, column in samples.items()}
 
 
 def without(whole: Floats, part: Floats) -> Floats:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings import waiting
+from nbtrain.analysis.findings import card, footprint, gradients, launching, peers, shares, stalls, waiting
 from nbtrain.analysis.findings.phrases import name_ranks
 from nbtrain.analysis.window import Window
 from nbtrain.record.model import Record
@@ -22,8 +22,26 @@ JobRule = Callable[[Sequence[Window], Meta], Finding | None]
 RANK_RULES: tuple[RankRule, ...] = (
     waiting.data_bound,
     waiting.other_heavy,
+    stalls.slow_steps,
+    stalls.recompiles,
+    launching.launch_bound,
+    launching.host_sync,
+    footprint.memory_leak,
+    footprint.memory_pressure,
+    footprint.fragmentation,
+    gradients.non_finite,
+    gradients.grad_spike,
+    gradients.no_gradient,
+    card.throttled,
+    card.precision,
+    shares.not_enough_steps,
 )
-JOB_RULES: tuple[JobRule, ...] = ()
+JOB_RULES: tuple[JobRule, ...] = (
+    peers.no_gradient_sync,
+    peers.unsharded_data,
+    peers.shared_device,
+    peers.straggler,
+)
 
 _SEVERITIES = ("critical", "warning", "info")
 _log = logging.getLogger(__name__)
@@ -34,7 +52,9 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
 
     With `recent`, only that many of the last steps are read, at a cost that does not grow with the run.
     """
-    windows = [Window(rank, recent) for rank in record.ranks]
+    ranks = list(record.ranks)
+    hosts = [rank.state.get("device", {}).get("host") for rank in ranks]
+    windows = [Window(rank, recent, hosts.count(host)) for rank, host in zip(ranks, hosts, strict=True)]
     by_kind: dict[str, list[Finding]] = defaultdict(list)
     for rule in RANK_RULES:
         for window in windows:
@@ -56,7 +76,14 @@ def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta
 
 
 def _order(finding: Finding) -> tuple[int, float]:
-    return _SEVERITIES.index(finding.severity), -(finding.gain or 0)
+    cost = finding.gain or 0.0
+    if finding.gain is None and finding.severity != "info":
+        # A wrong result, or a run that will die, costs all of its time.
+        cost = 1.0
+    elif finding.kind == "straggler":
+        # The late rank's own finding has the same cost, and reads better after this one.
+        cost = min(2 * cost, 0.99)
+    return _SEVERITIES.index(finding.severity), -cost
 
 
 def _merge(same: Iterable[Finding], ranks: int) -> Finding:

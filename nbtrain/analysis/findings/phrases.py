@@ -17,5 +17,9 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {name_some(ranks)}"
 
 
-def name_line(label: str, line: int) -> str:
-    return f"{label}, line {line}"
+def name_steps(steps: Sequence[int]) -> str:
+    return f"{'step' if len(steps) == 1 else 'steps'} {name_some(steps)}"
+
+
+def name_line(label: str | None, line: int) -> str:
+    return f"{label}, line {line}" if label else f"line {line}"

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.window import Floats, Window, median
+from nbtrain.record.state import Meta
+from nbtrain.units import format_count
 
 # Steady steps that a finding about time needs.
 MIN_STEPS = 8
@@ -35,6 +38,20 @@ def lasting_share(window: Window, cost: Floats) -> Share | None:
     whole = np.add.reduceat(times, edges)
     if not (whole > 0).all():
         return None
-    fraction = median(np.add.reduceat(cost, edges) / whole) or 0.0
+    fraction = min(median(np.add.reduceat(cost, edges) / whole) or 0.0, 1.0)
     step_ms = median(whole / np.diff(edges, append=count)) or 0.0
     return Share(fraction, fraction * step_ms, step_ms)
+
+
+def not_enough_steps(window: Window, meta: Meta) -> Finding | None:
+    """Says why the findings about time are silent, so that silence is not taken for health."""
+    if not len(window) or window.start or window.steady_count >= MIN_STEPS:
+        return None
+    return Finding(
+        "not_enough_steps",
+        "info",
+        f"Not enough steps to tell what limits training: {format_count(window.steady_count, 'steady step')}, "
+        f"and it takes {MIN_STEPS}.",
+        {"steps": len(window), "steady_steps": window.steady_count, "needed": MIN_STEPS},
+        "Run 50 steps or more. Warm-up steps, and those that a deep dive slowed, do not count.",
+    )

@@ -1,0 +1,176 @@
+"""Findings about memory: it grows, it is nearly full, or it is reserved and cannot be used."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrain.analysis.finding import Finding, Severity
+from nbtrain.analysis.findings.waiting import training_loader
+from nbtrain.analysis.window import Floats, Window, largest, median, total
+from nbtrain.record.state import Meta
+from nbtrain.units import format_bytes, format_count
+
+LEAK_STEPS = 24
+# Growth over the run. The allocator's count is exact, while RSS moves with the C library's heap.
+LEAK_BYTES = 8e6
+LEAK_RSS_BYTES = 32e6
+# Above a list of losses, and above what nbtrain itself keeps.
+LEAK_STEP_BYTES = 4e3
+FULL = 0.90
+UNUSED = 0.25
+CROWDED = 0.80
+_PARTS = 6
+
+
+class _Growth(NamedTuple):
+    per_step: float
+    grown: float
+    level: float
+
+
+def _growth(steps: Floats, levels: Floats, floor: float) -> _Growth | None:
+    """Steady growth of the lowest level, which passes over buffers that fill and are emptied."""
+    known = np.isfinite(levels)
+    steps, levels = steps[known], levels[known]
+    if len(levels) < LEAK_STEPS:
+        return None
+    edges = np.arange(_PARTS) * len(levels) // _PARTS
+    # The first part is left out: caches, the optimizer's state and the heap settle there.
+    rises = np.diff(np.minimum.reduceat(levels, edges)[1:])
+    per_step = float(rises.sum() / max(steps[edges[-1]] - steps[edges[1]], 1))
+    grown = per_step * float(steps[-1] - steps[0])
+    # What settles rises less and less, and a one-off allocation rises once.
+    if grown < floor or per_step < LEAK_STEP_BYTES or rises.min() < 0.4 * rises.mean():
+        return None
+    return _Growth(per_step, grown, float(levels[-1]))
+
+
+def memory_leak(window: Window, meta: Meta) -> Finding | None:
+    """Each step leaves memory behind."""
+    if window.steady_count < LEAK_STEPS:
+        return None
+    steps = window.of_steady("step")
+    rss = "RSS" in window.state.get("memory_source", "")
+    room = window.state.get("device", {}).get("total_bytes")
+    growth = _growth(steps, window.of_steady("end_bytes"), LEAK_RSS_BYTES if rss else LEAK_BYTES)
+    if growth:
+        # A step needs its own peak on top of what is left behind.
+        need = median(window.of_steady("peak_bytes") - window.of_steady("end_bytes")) or 0.0
+        return _leak(window, growth, room - need if room else None, "GPU" if window.on_cuda else "", rss)
+    if window.on_cuda and len(window.system["time_s"]) >= LEAK_STEPS:
+        at = np.interp(window.system["time_s"], window.of_steady("start_s"), steps)
+        if growth := _growth(at, window.system["rss_bytes"], LEAK_RSS_BYTES):
+            return _leak(window, growth, meta.get("environment", {}).get("memory_bytes"), "Host", True)
+    return None
+
+
+def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: bool) -> Finding:
+    message = (
+        f"{f'{where} memory' if where else 'Memory'} grows by {format_bytes(growth.per_step)} a step "
+        f"({format_bytes(growth.grown)} so far)."
+    )
+    evidence: dict[str, Any] = {"bytes_per_step": growth.per_step, "grown_bytes": growth.grown}
+    severity: Severity = "warning"
+    if room:
+        left = evidence["steps_left"] = int(max(room - growth.level, 0) / growth.per_step)
+        message += f" At this rate it runs out in about {format_count(int(float(f'{left:.2g}')), 'step')}."
+        planned = window.state.get("total_steps", 0) - int(window["step"][-1]) - 1
+        if left < planned or window.state.get("error", {}).get("out_of_memory"):
+            severity = "critical"
+    advice = (
+        "Look for tensors that are kept from step to step, as by `losses.append(loss)` or `total += "
+        "loss`: keep `loss.detach()` or a number instead. %gpumem (nbtrain.holders()) names the "
+        "variables that hold memory."
+    )
+    if rss:
+        advice += (
+            " A dataset that caches its samples, or maps a file, also grows until all of it has been read."
+        )
+    return Finding("memory_leak", severity, message, evidence, advice)
+
+
+def _peak(window: Window) -> float | None:
+    peaks = [largest(window["peak_bytes"]), largest(window["eval_peak_bytes"])]
+    if not window.start:
+        peaks.append(window.state.get("peak_bytes"))
+    return max((peak for peak in peaks if peak), default=None)
+
+
+def memory_pressure(window: Window, meta: Meta) -> Finding | None:
+    """Memory ran out, or nearly did."""
+    room, peak = window.state.get("device", {}).get("total_bytes"), _peak(window)
+    error = window.state.get("error", {})
+    retries = int(total(window.of_steady("alloc_retries")) or 0)
+    evidence: dict[str, Any] = {}
+    figures = ""
+    if peak and room:
+        evidence = {"peak_bytes": int(peak), "total_bytes": room, "headroom_bytes": max(int(room - peak), 0)}
+        figures = f"The peak was {format_bytes(peak)} of {format_bytes(room)} ({peak / room:.0%})"
+    if error.get("out_of_memory"):
+        step = "" if error.get("step") is None else f" in step {error['step']}"
+        phase = f", during {error['phase']}" if error.get("phase") else ""
+        message = f"Memory ran out{step}{phase}." + (f" {figures}." if figures else "")
+        advice = f"{_shrink_advice(window)} %gpufree releases what the failed cell still holds."
+        return Finding("memory_pressure", "critical", message, evidence, advice)
+    if not (peak and room) or (peak < FULL * room and (not retries or _unused(window))):
+        return None
+    message = f"{figures}, which leaves {format_bytes(max(room - peak, 0))}."
+    advice = _shrink_advice(window)
+    if retries:
+        evidence["alloc_retries"] = retries
+        message += f" The allocator had to empty its cache and try again {format_count(retries, 'time')}."
+        if peak < CROWDED * room:
+            advice = f"Other processes may be using this card; nvidia-smi lists them. {advice}"
+    return Finding("memory_pressure", "warning", message, evidence, advice)
+
+
+def _shrink_advice(window: Window) -> str:
+    evaluating = window.state.get("error", {}).get("phase") == "eval"
+    if evaluating or (largest(window["eval_peak_bytes"]) or 0) > (largest(window["peak_bytes"]) or np.inf):
+        return "The peak is in validation: run it under torch.no_grad(), or in smaller batches."
+    size = (training_loader(window) or {}).get("batch_size")
+    ways = [f"Lower batch_size{f' from {size}' if size else ''} and accumulate gradients"]
+    models = window.state.get("models", [])
+    if (
+        window.on_cuda
+        and models
+        and all(m.get("dtype") == "float32" and not m.get("autocast") for m in models)
+    ):
+        ways.append("use torch.autocast")
+    return f"{', '.join(ways)}, or recompute activations with torch.utils.checkpoint."
+
+
+def _unused(window: Window) -> tuple[float, float] | None:
+    """The most that was reserved and the most that was allocated, if they are far apart."""
+    reserved, peak = largest(window["reserved_bytes"]), _peak(window)
+    return (reserved, peak) if reserved and peak and reserved - peak >= UNUSED * reserved else None
+
+
+def fragmentation(window: Window, meta: Meta) -> Finding | None:
+    """The allocator holds much that tensors never use, on a card where that matters."""
+    if not window.on_cuda or not (unused := _unused(window)):
+        return None
+    reserved, peak = unused
+    room = window.state.get("device", {}).get("total_bytes")
+    retries = int(total(window["alloc_retries"][window.warmup :]) or 0)
+    failed = bool(window.state.get("error", {}).get("out_of_memory"))
+    if not (retries or failed or (room and reserved >= CROWDED * room)):
+        return None
+    message = (
+        f"The allocator reserved {format_bytes(reserved)}, but tensors took at most {format_bytes(peak)}."
+    )
+    if retries:
+        message += f" It had to empty its cache and try again {format_count(retries, 'time')}."
+    variables = meta.get("environment", {}).get("variables", {})
+    advice = "Keep tensor sizes alike from step to step, by padding batches to a few fixed shapes."
+    if not any("expandable_segments:True" in str(value) for value in variables.values()):
+        advice = f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before CUDA starts. {advice}"
+    return Finding(
+        "fragmentation",
+        "warning" if retries or failed else "info",
+        message,
+        {"reserved_bytes": int(reserved), "peak_bytes": int(peak), "alloc_retries": retries},
+        advice,
+    )
