@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -42,13 +43,22 @@ def scratch_name() -> str:
     return f".nbtrain-{os.urandom(6).hex()}.tmp"
 
 
+class Unbuffered(io.FileIO):
+    """Writes all that it is given, at once. A buffer could be flushed a second time by a forked worker."""
+
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        while rest:
+            rest = rest[super().write(rest) :]
+        return len(whole)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, and put the result in its place only if the block succeeds."""
     scratch = path.with_name(scratch_name())
     try:
-        # Unbuffered would allow short writes; buffered data is safe, as forked workers exit without flushing.
-        with scratch.open("xb") as file:
+        with Unbuffered(scratch, "x") as file:
             yield file
         _move(scratch, path)
     except BaseException:
@@ -76,7 +86,7 @@ def exporting(path: PathLike) -> Iterator[BinaryIO]:
             raise StorageError(f"{target} is a folder; pass the name of the file to write")
         if target.exists() and not target.is_file():
             # A pipe or a terminal is written to, never replaced.
-            with target.open("wb") as file:
+            with Unbuffered(target, "w") as file:
                 yield file
             return
         target.parent.mkdir(parents=True, exist_ok=True)

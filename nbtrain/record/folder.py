@@ -68,7 +68,7 @@ def parse_header(data: bytes, folder: Path) -> dict[str, Any]:
         raise StorageError(f"{folder} is not an nbtrain run: {HEADER} is not a run's header")
     if version > VERSION:
         raise StorageError(
-            f"{folder} is in format {version}, written by nbtrain {header.get('nbtrain', 'of a later date')}, "
+            f"{folder} is in format {version}, written by nbtrain {header.get('nbtrain', '(later)')}, "
             f"but nbtrain {__version__} reads up to format {VERSION}; upgrade nbtrain"
         )
     return header

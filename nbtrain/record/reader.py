@@ -142,7 +142,7 @@ class _RankReader:
                 stream.read()
             if extent is not None and not stream.has(extent):
                 damage.append(
-                    f"{self.folder.name}/{name}{SUFFIX} is damaged or cut short; {len(table):,} rows were read."
+                    f"{self.folder.name}/{name}{SUFFIX} is damaged or cut short after {len(table):,} rows."
                 )
         return damage
 
@@ -167,7 +167,7 @@ class _RankReader:
 class Follower:
     """A run that may still be being written. `record` stays the same object, and `poll` brings it up to date.
 
-    The folder need not exist yet. In a folder of numbered launches it keeps to the newest that it first finds.
+    The folder need not exist yet. Among numbered launches it keeps to the newest that it first finds.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -232,7 +232,7 @@ class Follower:
 
 
 def read_record(path: PathLike) -> Record:
-    """The run in a folder, or the newest of the numbered runs in it. What is torn is left out, with a warning."""
+    """The run in a folder, or the newest numbered run in it. What is torn is left out, with a warning."""
     folder = as_path(path)
     follower = Follower(folder)
     record = follower.record

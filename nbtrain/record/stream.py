@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from nbtrain.record.files import replacing
+from nbtrain.record.files import Unbuffered, replacing
 from nbtrain.record.schema import Columns, Kind
 from nbtrain.record.table import BLANKS, DTYPES, Arrays, Cursor, Delta, Table
 
@@ -108,7 +108,7 @@ class StreamWriter:
             self._generation += 1
             self._replace(self._split(delta))
         elif delta.rows:
-            with self._path.open("r+b") as file:
+            with Unbuffered(self._path, "r+") as file:
                 file.seek(self._size)
                 self._size, added = self._put(file, self._split(delta))
                 self._batches += added

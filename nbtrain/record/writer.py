@@ -161,7 +161,7 @@ class Writer:
 
 
 def save_record(record: Record, path: PathLike) -> Path:
-    """Make `path`, which must be new or empty, the folder of a run. One still running is saved as incomplete."""
+    """Make a new or empty folder a run's. A run that is still going is saved as incomplete."""
     launch = Launch(as_path(path))
     try:
         _claim(launch.path, record)

@@ -1,0 +1,66 @@
+"""The report's content and wording, shared by its text and HTML forms.
+
+To add a section, write a function from a `Subject` to a `Section`, or to None when there is nothing to say,
+and list it in `SECTIONS`. Both renderers already draw every kind of block.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from nbtrain.errors import NbtrainWarning
+from nbtrain.record.model import Record
+from nbtrain.views.report import context, logged, ranks, resources, timing, verdict
+from nbtrain.views.report.blocks import Prose, Report, Section, Tone
+from nbtrain.views.report.subject import Subject
+from nbtrain.views.report.wording import clip
+
+SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
+    verdict.ending,
+    verdict.findings,
+    verdict.figures,
+    timing.step,
+    ranks.ranks,
+    ranks.all_ranks,
+    verdict.notes,
+    logged.charts,
+    timing.regions,
+    timing.other_time,
+    timing.wall_time,
+    resources.memory,
+    resources.system,
+    logged.values,
+    logged.media,
+    context.setup,
+    context.config,
+    context.environment,
+)
+
+_TONES: dict[str, Tone] = {"finished": "good", "running": "info", "failed": "critical"}
+
+
+def build_report(record: Record) -> Report:
+    subject = Subject(record)
+    sections = []
+    for build in SECTIONS:
+        try:
+            section = build(subject)
+        except Exception as error:
+            section = Section("", [Prose(left_out(build.__name__.replace("_", " "), error))])
+        if section is not None:
+            sections.append(section)
+    try:
+        subtitle = context.subtitle(subject)
+    except Exception as error:
+        subtitle = left_out("device and model", error)
+    status = record.status
+    title = clip(record.meta.get("name") or "")
+    return Report(title, status, _TONES.get(status, "warning"), subtitle, sections)
+
+
+def left_out(part: str, error: Exception) -> str:
+    """Warn that a part of a report failed, and give the sentence that stands in its place."""
+    message = f"The report's part on {part} was left out: {type(error).__name__}: {clip(error, 200)}"
+    warnings.warn(f"nbtrain: {message}", NbtrainWarning, stacklevel=2)
+    return message

@@ -1,0 +1,152 @@
+"""The top of the report: how the run ended, its findings, its main figures and what is missing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings import find
+from nbtrain.analysis.findings.phrases import name_ranks
+from nbtrain.record.model import RankRecord
+from nbtrain.record.state import ErrorInfo
+from nbtrain.units import format_bytes, format_count, format_ms
+from nbtrain.views.report.blocks import (
+    Block,
+    Callout,
+    Code,
+    Column,
+    Figure,
+    Figures,
+    Grid,
+    Prose,
+    Section,
+)
+from nbtrain.views.report.subject import Subject
+from nbtrain.views.report.wording import clip, clip_lines, format_large, format_named, format_share, joined
+
+_ERRORS, _HOLDERS, _FINDINGS, _NOTES = 3, 8, 12, 12
+
+
+def ending(subject: Subject) -> Section | None:
+    if not subject.ranks:
+        return Section("", [Prose("No process has reported yet.")])
+    groups: dict[tuple[str, str, str], list[RankRecord]] = defaultdict(list)
+    for rank in subject.ranks:
+        status, error = rank.state.get("status", "running"), rank.state.get("error") or ErrorInfo()
+        if status not in ("finished", "running"):
+            groups[status, str(error.get("type", "")), str(error.get("message", ""))].append(rank)
+    # When one rank fails, its peers fail on their connection to it. The cause goes first.
+    order = sorted(groups, key=lambda key: (key[0] != "failed", "connection" in key[2].lower()))
+    blocks: list[Block] = []
+    for key in order[:_ERRORS]:
+        blocks += _end_of(groups[key], several=len(subject.ranks) > 1)
+    if rest := sorted(rank.rank for key in order[_ERRORS:] for rank in groups[key]):
+        blocks.append(Prose(f"Also not finished: {name_ranks(rest)}."))
+    return Section("", blocks) if blocks else None
+
+
+def _end_of(ranks: list[RankRecord], *, several: bool) -> list[Block]:
+    state = ranks[0].state
+    error = state.get("error") or ErrorInfo()
+    who = name_ranks([rank.rank for rank in ranks]).capitalize() if several else "The run"
+    where = "" if error.get("step") is None else f" in step {error['step']:,}"
+    if phase := error.get("phase"):
+        where += ", between phases" if phase == "other" else f", during {clip(phase)}"
+        where = where.removeprefix(",")
+    text = ": ".join(str(part) for part in (error.get("type"), error.get("message")) if part)
+    quoted = clip_lines(text, 8, 1000)
+    if state["status"] == "incomplete":
+        message = f"{who} left no final record: the process died, or this copy was made while it ran."
+        return [Callout("warning", "incomplete", message, "The figures cover what was saved.", quoted=quoted)]
+    if state["status"] == "interrupted":
+        message = f"{who} {'were' if len(ranks) > 1 else 'was'} interrupted{where}."
+        return [Callout("info", "interrupted", message, quoted="" if text == "KeyboardInterrupt" else quoted)]
+    if not error.get("out_of_memory"):
+        return [Callout("critical", "failed", f"{who} failed{where}.", quoted=quoted)]
+    # The advice is in the memory_pressure finding, which knows the batch size.
+    callout = Callout("critical", "out of memory", f"{who} ran out of memory{where}.", quoted=quoted)
+    holders = sorted(error.get("holders", []), key=lambda holder: -holder.get("bytes", 0))[:_HOLDERS]
+    rows = [
+        [
+            Code(clip(each.get("name", ""))),
+            clip(each.get("kind", "")),
+            clip(each.get("device", "")),
+            format_bytes(each.get("bytes")),
+        ]
+        for each in holders
+    ]
+    columns = [Column("Largest holders", True), Column("Kind", True), Column("Device", True), Column("Size")]
+    return [callout, Grid(columns, rows)] if rows else [callout]
+
+
+def findings(subject: Subject) -> Section | None:
+    found = find(subject.record)
+    blocks: list[Block] = [_callout(finding) for finding in found[:_FINDINGS]]
+    if len(found) > _FINDINGS:
+        blocks.append(Prose(f"{len(found) - _FINDINGS} more are in run.findings."))
+    if not found and subject.record.status in ("finished", "running") and len(subject.rank["steps"]):
+        summary = subject.summary
+        if summary.steady_steps and summary.phases:
+            phase = max(summary.phases, key=summary.phases.__getitem__)
+            share = format_share(summary.phases[phase], summary.step_ms)
+            blocks.append(Callout("good", "", f"No problem found. The largest phase is {phase}, at {share}."))
+    return Section("", blocks) if blocks else None
+
+
+def _callout(finding: Finding) -> Callout:
+    # Texts among the evidence, such as lines of code, are already in the finding's sentences.
+    said = f"{finding.message} {finding.advice} {finding.location}"
+    known = [
+        (name, value)
+        for name, value in finding.evidence.items()
+        if value not in (None, []) and not (isinstance(value, str) and value in said)
+    ]
+    return Callout(
+        finding.severity,
+        finding.kind,
+        clip(finding.message, 500),
+        clip(finding.advice, 700),
+        finding.gain_text,
+        clip(finding.location or "", 160),
+        joined(*(" ".join(format_named(name, value)) for name, value in known[:8])),
+    )
+
+
+def figures(subject: Subject) -> Section | None:
+    summary, record = subject.summary, subject.record
+    items = []
+    if record.wall_ms is not None:
+        steps = format_count(summary.steps, "step") if summary.steps else "no training step seen"
+        items.append(Figure("Wall time", format_ms(record.wall_ms), joined(steps, "host clock")))
+    if summary.step_ms is not None:
+        detail = joined("median" if summary.steps > 1 else "", subject.time_source)
+        items.append(Figure("Typical step", format_ms(summary.step_ms), detail))
+    rates = [each.samples_per_second for each in subject.summaries]
+    if rates and all(rates):
+        detail = f"{len(rates)} ranks together" if len(rates) > 1 else f"{summary.samples:,.0f} a step"
+        items.append(Figure("Samples a second", format_large(sum(filter(None, rates))), detail))
+    elif summary.mean_ms:
+        items.append(Figure("Steps a second", format_large(1000 / summary.mean_ms), "on average"))
+    if peaks := [each.peak_bytes for each in subject.summaries if each.peak_bytes is not None]:
+        detail = joined(subject.memory_source, "largest rank" if len(peaks) > 1 else "")
+        items.append(Figure("Peak memory", format_bytes(max(peaks)), detail))
+        start = subject.state.get("start_bytes")
+        if not summary.steps and start is not None and len(peaks) == 1:
+            added = format_bytes(max(peaks[0] - start, 0))
+            items.append(Figure("Added at the peak", added, f"above {format_bytes(start)} at the start"))
+    return Section("", [Figures(items)]) if items else None
+
+
+def notes(subject: Subject) -> Section | None:
+    said: dict[str, list[int]] = defaultdict(list)
+    for rank in subject.ranks:
+        for note in rank.state.get("notes", []):
+            said[clip(note, 400)].append(rank.rank)
+    lines = [clip(note, 400) for note in subject.record.meta.get("notes", [])]
+    for note, ranks in said.items():
+        lines.append(
+            note if len(ranks) == len(subject.ranks) else f"{name_ranks(ranks).capitalize()}: {note}"
+        )
+    if len(lines) > _NOTES:
+        lines[_NOTES:] = [f"And {len(lines) - _NOTES:,} more."]
+    return Section("Notes", [Prose(line) for line in lines]) if lines else None

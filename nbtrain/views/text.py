@@ -1,0 +1,173 @@
+"""The report as plain text, for terminals, logs and front ends that show no HTML."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from nbtrain.record.model import Record
+from nbtrain.views.report import build_report
+from nbtrain.views.report.blocks import (
+    Bar,
+    Bars,
+    Block,
+    Callout,
+    Cell,
+    Charts,
+    Code,
+    Facts,
+    Figures,
+    Gallery,
+    Grid,
+    Prose,
+    Report,
+    Section,
+)
+from nbtrain.views.report.wording import clip_lines, joined, printable
+
+WIDTH = 100
+_BAR = 24
+_UNIT = re.compile(r"(?<=\d) (?=(?:[µm]?s|min|h|[kMGT]?B)\b)")
+
+
+def render_text(record: Record) -> str:
+    return text_of(build_report(record))
+
+
+def text_of(report: Report) -> str:
+    lines = [joined("nbtrain", report.title, report.status), *_wrap(report.subtitle)]
+    sections = [each for each in report.sections if not any(isinstance(b, Charts) for b in each.blocks)]
+    for section in sections:
+        if not section.brief:
+            lines += ["", *_section(section)]
+    if brief := [(section.title, section.hint) for section in sections if section.brief and section.hint]:
+        lines += ["", *_facts(brief)]
+    return printable("\n".join(line.rstrip() for line in lines))
+
+
+def _section(section: Section) -> Iterator[str]:
+    indent = "  " if section.title else ""
+    if section.title:
+        yield f"{section.title} ({section.hint})" if section.hint else section.title
+    for index, block in enumerate(section.blocks):
+        if index and isinstance(block, Callout):
+            yield ""
+        yield from (indent + line for line in _block(block))
+
+
+def _block(block: Block) -> list[str]:
+    match block:
+        case Prose():
+            return _wrap(block.text)
+        case Figures():
+            return _align(
+                [[each.label, each.value, each.detail] for each in block.items], [True, False, True]
+            )
+        case Facts():
+            return _facts(block.items)
+        case Callout():
+            return _callout(block)
+        case Bars():
+            return _bars(block.items)
+        case Grid():
+            return _grid(block)
+        case Gallery():
+            return _gallery(block)
+    return []
+
+
+def _wrap(text: str, first: str = "", later: str = "") -> list[str]:
+    # A no-break space keeps a figure on one line with its unit.
+    lines = textwrap.wrap(
+        _UNIT.sub("\N{NO-BREAK SPACE}", text),
+        WIDTH - 2,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\N{NO-BREAK SPACE}", " ") for line in lines]
+
+
+def _facts(items: Sequence[tuple[str, str]]) -> list[str]:
+    width = max(len(label) for label, _ in items) + 2
+    return [
+        line for label, value in items for line in _wrap(value, label.ljust(width), " " * width) or [label]
+    ]
+
+
+def _callout(callout: Callout) -> list[str]:
+    label = " ".join(filter(None, [callout.tone.upper() if callout.tone != "info" else "", callout.label]))
+    lines = _wrap(callout.message, f"[{label}] " if callout.label else "", "  ")
+    lines += [f"  | {line}" for line in callout.quoted.splitlines()]
+    for text in (
+        f"At {callout.location}." if callout.location else "",
+        " ".join(filter(None, [callout.advice, callout.gain])),
+        f"Evidence: {callout.evidence}" if callout.evidence else "",
+    ):
+        lines += _wrap(text, "  ", "  ")
+    return lines
+
+
+def _stroke(fraction: float, width: int) -> str:
+    full, eighths = divmod(round(fraction * width * 8), 8)
+    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _bars(bars: Sequence[Bar]) -> list[str]:
+    """A line for each part, with the bars' figures side by side and the first bar drawn."""
+    rows = []
+    if len(bars) > 1:
+        rows.append(["", "", *(cell for bar in bars for cell in (bar.label, ""))])
+    longest = max((part.fraction for part in bars[0].parts), default=0.0) or 1.0
+    for label in dict.fromkeys(part.label for bar in bars for part in bar.parts):
+        parts = [next((part for part in bar.parts if part.label == label), None) for bar in bars]
+        figures = (cell for part in parts for cell in ((part.value, part.share) if part else ("", "")))
+        rows.append([label, _stroke(parts[0].fraction / longest, _BAR) if parts[0] else "", *figures])
+    rows.append(["total", "", *(cell for bar in bars for cell in (bar.total, ""))])
+    return _align(rows, [True, True, *[False] * (2 * len(bars))])
+
+
+def _cell(cell: Cell, titled: bool) -> str:
+    if isinstance(cell, Code):
+        return "  " * cell.depth + ": ".join(filter(None, [cell.prefix, cell.text]))
+    if isinstance(cell, Bar):
+        # Without colours, a stacked bar says no more than the figures beside it.
+        return cell.total if titled else _stroke(cell.parts[0].fraction, 10) if len(cell.parts) == 1 else ""
+    return cell
+
+
+def _grid(grid: Grid) -> list[str]:
+    rows = [[column.title for column in grid.columns]]
+    rows += [
+        [_cell(cell, bool(title)) for cell, title in zip(row, rows[0], strict=True)] for row in grid.rows
+    ]
+    return [*_align(rows, [column.left for column in grid.columns]), *_wrap(grid.more)]
+
+
+def _gallery(gallery: Gallery) -> list[str]:
+    last = gallery.items[-1]
+    lines = [f"{gallery.name}: {gallery.detail}; the last at {last.caption}"]
+    if last.kind == "text":
+        lines += [
+            f"  | {line}" for line in clip_lines(last.data.decode(errors="replace"), 6, 500).splitlines()
+        ]
+    return lines
+
+
+def _columns_of(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def _align(rows: Sequence[Sequence[str]], left: Sequence[bool]) -> list[str]:
+    widths = [max(map(_columns_of, column)) for column in zip(*rows, strict=True)]
+
+    def padded(cell: str, width: int, to_left: bool) -> str:
+        space = " " * (width - _columns_of(cell))
+        return cell + space if to_left else space + cell
+
+    return [
+        "  ".join(padded(*each) for each in zip(row, widths, left, strict=True) if each[1]) for row in rows
+    ]
