@@ -1,9 +1,14 @@
-"""What the kernel can know about the notebook in front of it, and outputs that can be rewritten."""
+"""What the kernel can know about the notebook in front of it, and outputs that can be rewritten.
+
+Every private attribute of IPython, ipykernel and ipywidgets that the views need is read here, with a fallback.
+"""
 
 from __future__ import annotations
 
 import sys
+import threading
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 
@@ -11,11 +16,77 @@ def kernel_shell() -> Any | None:
     """IPython's shell if this process is a notebook's kernel. IPython is never imported to find out."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_ipython() if get_ipython else None
-    return shell if getattr(shell, "kernel", None) is not None else None
+    # Spyder's console has a kernel, but shows no HTML and cannot rewrite an output.
+    if getattr(shell, "kernel", None) is None or type(shell).__name__ == "SpyderShell":
+        return None
+    return shell
+
+
+def _request(shell: Any) -> dict[str, Any]:
+    return getattr(shell, "parent_header", None) or {}
+
+
+def is_watched(shell: Any) -> bool:
+    """False under `%%capture`, and under nbconvert or papermill, which say that nobody can answer input()."""
+    if type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
+        return False
+    return bool(_request(shell).get("content", {}).get("allow_stdin", True))
+
+
+def cell_id(shell: Any) -> str | None:
+    """The same for every run of a cell; None where the front end does not say."""
+    metadata = _request(shell).get("metadata") or {}
+    found = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+    return str(found) if found else None
+
+
+def execution_id(shell: Any) -> object:
+    """Different for every run of a cell."""
+    return _request(shell).get("header", {}).get("msg_id"), shell.execution_count
+
+
+def _inside_output_widget() -> bool:
+    module = sys.modules.get("ipywidgets.widgets.widget")
+    if module is None:
+        return False
+    widgets = getattr(module, "_instances", None) or getattr(module.Widget, "widgets", {})
+    return any(getattr(widget, "msg_id", "") for widget in list(widgets.values()))
+
+
+class CellWatch:
+    """Tells a view when its cell ends, and when the user's code clears the cell's outputs."""
+
+    def __init__(self, shell: Any, *, on_end: Callable[[], None], on_clear: Callable[[], None]) -> None:
+        self._shell, self._on_end, self._on_clear = shell, on_end, on_clear
+        self._publisher = shell.display_pub
+        # The publisher keeps its hooks by thread, so only the thread that adds one can remove it.
+        self._hooked = threading.current_thread() is threading.main_thread() and hasattr(
+            self._publisher, "register_hook"
+        )
+        if self._hooked:
+            self._publisher.register_hook(self._published)
+        shell.events.register("post_run_cell", self._cell_ended)
+        self._watching = True
+
+    def stop(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._shell.events.unregister("post_run_cell", self._cell_ended)
+            if self._hooked:
+                self._publisher.unregister_hook(self._published)
+
+    def _cell_ended(self, result: object = None) -> None:
+        self.stop()
+        self._on_end()
+
+    def _published(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self._watching and message.get("msg_type") == "clear_output" and not _inside_output_widget():
+            self._on_clear()
+        return message
 
 
 class Output:
-    """One output of the cell in which it is first shown. Later bundles replace it there, whichever cell runs."""
+    """One output of the cell in which it is first shown. Later bundles replace it there, whatever runs."""
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex
@@ -26,3 +97,8 @@ class Output:
 
         display(bundle, raw=True, display_id=self._id, update=self.shown)
         self.shown = True
+
+    def empty(self) -> None:
+        """Leave nothing to see. clear_output would take the user's prints too."""
+        if self.shown:
+            self.show({"text/plain": ""})

@@ -6,7 +6,10 @@ from typing import Literal, Protocol
 
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import Record
+from nbtrain.views.embedding import embeddable
 from nbtrain.views.frontend import kernel_shell
+
+__all__ = ["View", "check_live", "embeddable", "open_view"]
 
 Live = Literal["auto", "widget", "image", "text"] | bool | None
 MODES = ("auto", "widget", "image", "text")

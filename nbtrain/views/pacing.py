@@ -5,8 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from nbtrain.record.model import Record
+
 # Tests put a virtual clock here.
 now: Callable[[], float] = time.perf_counter
+
+
+def share_for(record: Record) -> float:
+    """The share of the time that a dashboard may take. A job's ranks train in processes of their own."""
+    return 0.05 if record.meta.get("world_size", 1) > 1 else 0.005
 
 
 class Pace:
@@ -16,7 +23,7 @@ class Pace:
     """
 
     def __init__(self, every_s: float, *, share: float = 0.005, wait_s: float = 0.0) -> None:
-        self._every_s, self._share = every_s, share
+        self.every_s, self._share = every_s, share
         self._next = now() + wait_s
         self._started = 0.0
         self._cost_s: float | None = None
@@ -34,4 +41,4 @@ class Pace:
         # so it takes two in a row to slow the pace.
         usual_s = min(cost_s, self._cost_s or 0.0)
         self._cost_s = cost_s
-        self._next = ended + max(self._every_s, usual_s / self._share)
+        self._next = ended + max(self.every_s, usual_s / self._share)

@@ -58,6 +58,13 @@ def progress_of(record: Record) -> Progress:
     return Progress(steps, total, rate, max(elapsed, default=None), left_ms, loss)
 
 
+def progress_line(record: Record) -> str:
+    """The run's name, its progress and a job's latest note, with nothing that a terminal would obey."""
+    name = record.meta.get("name") or "nbtrain"
+    line = "; ".join([f"{name}: {progress_of(record).line()}", *record.meta.get("notes", [])[-1:]])
+    return "".join(character if character.isprintable() else " " for character in line)
+
+
 def _recent(rank: RankRecord, steps: int) -> tuple[float | None, float | None, float | None]:
     rows = rank["steps"].columns(("start_s", "step_ms", "loss", "nan_loss"), max(steps - _RECENT_STEPS, 0))
     starts = rows["start_s"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtrain.record.model import Record
 from nbtrain.views.pacing import Pace
-from nbtrain.views.progress import progress_of
+from nbtrain.views.progress import progress_line, progress_of
 
 _TERMINAL_EVERY_S = 0.25
 _LOG_EVERY_S = 10.0
@@ -47,10 +47,7 @@ class TerminalView:
             _print(render_text(self._record))
 
     def _draw(self) -> None:
-        progress = progress_of(self._record)
-        name = self._record.meta.get("name") or "nbtrain"
-        notes = self._record.meta.get("notes", [])[-1:]
-        line = _printable("; ".join([f"{name}: {progress.line()}", *notes]))
+        progress, line = progress_of(self._record), progress_line(self._record)
         if not self._in_place:
             print(line, file=sys.stderr, flush=True)
             return
@@ -69,10 +66,6 @@ def _new_bar() -> Any:
         monitor_interval = 0  # its thread would outlive the run
 
     return Bar(file=sys.stderr, leave=False, dynamic_ncols=True, bar_format="{desc}")
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _print(text: str) -> None:

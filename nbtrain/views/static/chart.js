@@ -1,0 +1,233 @@
+// One panel of a frame: its lines with their bands, or a stack of phases.
+/* global uPlot */
+import { button, element, press, refill, swatch } from "./dom.js";
+import { clockTime, logTicks, number, quantity, roundTicks, whole } from "./format.js";
+import { markAbove, markBroken, markLevel, markPoints, markSkipped } from "./marks.js";
+import { Plot } from "./plot.js";
+import { nearest, pointsFor, quantile, smooth, stackUp, valuesWithin } from "./series.js";
+
+const CHART_HEIGHT = 138;
+// A line with no more points than this in view, such as a validation loss, shows each as a dot.
+const FEW_POINTS = 24;
+const BROKEN = { nan: "NaN", inf: "∞" };
+
+export class Chart extends Plot {
+  constructor(board, panel) {
+    super(board, panel.timed);
+    this.hidden = new Set();
+    this.log = false;
+    this.value = element("span", "value");
+    this.logButton = button("log", "Logarithmic scale", () => {
+      this.log = !this.log;
+      board.draw();
+    });
+    this.controls.append(...(panel.stacked ? [] : [this.logButton]), this.value);
+  }
+
+  draw(panel) {
+    const { frame, zoom, smoothing } = this.board;
+    this.panel = panel;
+    this.name(panel.title);
+    this.aside.textContent = this.aside.title = panel.source ?? "";
+    press(this.logButton, this.log);
+    this.lines = panel.lines.map((line) => {
+      const points = pointsFor(line, zoom, frame.span?.[1]);
+      const smoothed = panel.noisy && smoothing && points.y.length > FEW_POINTS;
+      const shown = !this.hidden.has(line.label);
+      return { ...line, ...points, shown, smoothed, drawn: smoothed ? smooth(points.y, smoothing) : points.y };
+    });
+    this.xRange = this.board.rangeFor(this.timed, this.lines);
+    const shape = JSON.stringify(panel.lines.map((line) => [line.colour, line.dashed]));
+    if (panel.stacked) this.render(shape, this.stackData(), CHART_HEIGHT, () => this.stackOptions());
+    else this.render(shape, this.lineData(), CHART_HEIGHT, () => this.lineOptions());
+    this.drawLegend();
+  }
+
+  scaled(value) {
+    return !this.log ? value : value > 0 ? Math.log10(value) : null;
+  }
+
+  // Each line is three series: its band's top, its band's bottom, and itself.
+  lineData() {
+    const tables = this.lines.map((line) => {
+      const raw = line.smoothed ? line.y : [];
+      const columns = line.shown ? [line.high ?? raw, line.low ?? raw, line.drawn] : [[], [], []];
+      return [Array.from(line.x), ...columns.map((values) => Array.from(line.x, (_, i) => (i < values.length ? this.scaled(values[i]) : null)))];
+    });
+    const seen = tables.flatMap(([x, ...columns]) => columns.flatMap((values) => valuesWithin(x, values, this.xRange)));
+    let [min, max] = seen.length ? [quantile(seen, 0), quantile(seen, 1)] : [0, 1];
+    const threshold = this.panel.threshold == null ? null : this.scaled(this.panel.threshold);
+    // A threshold far above every value would flatten the line; the legend still gives it.
+    if (threshold != null && threshold <= (this.log ? max + 2 : max * 4)) [min, max] = [Math.min(min, threshold), Math.max(max, threshold)];
+    const fromZero = !this.log && min >= 0 && (!this.panel.noisy || min < max / 4);
+    const margin = (max - (fromZero ? 0 : min)) * 0.07 || Math.abs(max) * 0.1 || 1;
+    this.yRange = [fromZero ? 0 : min - margin, max + margin];
+    return uPlot.join(tables);
+  }
+
+  lineOptions() {
+    const alone = this.lines.filter((line) => !line.planned).length === 1;
+    const series = this.lines.flatMap(({ colour, dashed, planned }, index) => {
+      const edge = { stroke: this.paint(colour, "55"), width: 0.75, points: { show: false }, pxAlign: 0 };
+      const filled = !planned && !this.panel.noisy && (alone || (index === 0 && this.panel.unit === "bytes"));
+      const line = { stroke: this.paint(colour, planned ? "b0" : ""), width: 1.5, dash: dashed ? [5, 4].map((d) => d * uPlot.pxRatio) : [] };
+      return [edge, edge, { ...edge, ...line, ...(filled && { fill: (plot) => this.fade(plot, colour), fillTo: () => this.yRange[0] }) }];
+    });
+    const bands = this.lines.map(({ colour }, index) => ({ series: [3 * index + 1, 3 * index + 2], fill: this.paint(colour, "26") }));
+    return { series: [{}, ...series], bands, yAxis: this.yAxis() };
+  }
+
+  stackData() {
+    const [total, ...parts] = this.lines;
+    const complete = parts.every((part) => part.shown);
+    const levels = stackUp(total.x, parts.map((part) => (part.shown ? part : null)));
+    const top = complete ? Array.from(total.high ?? total.y) : levels.at(-1);
+    // A first step that compiles for a minute must not flatten the rest, so outliers get an arrow.
+    const usual = valuesWithin(total.x, complete ? total.y : top, this.xRange);
+    const highest = quantile(valuesWithin(total.x, top, this.xRange), 1);
+    const limit = Math.min(highest * 1.07, Math.max(quantile(usual, 0.93) * 1.35, quantile(usual, 0.5) * 1.7)) || highest || 1;
+    this.yRange = [0, limit];
+    this.above = Array.from(total.x).filter((_, index) => top[index] > limit);
+    const columns = [top, ...levels.reverse()];
+    if (total.x.length !== 1) return [Array.from(total.x), ...columns];
+    return [[total.x[0] - 0.5, total.x[0] + 0.5], ...columns.map(([value]) => [value, value])];
+  }
+
+  stackOptions() {
+    const area = (colour, alpha) => ({ fill: this.paint(colour, alpha), width: 0, points: { show: false }, pxAlign: 0 });
+    const slowest = { ...area("muted", "22"), stroke: this.paint("muted", "66"), width: 0.75 };
+    return { series: [{}, slowest, ...this.lines.slice(1).reverse().map(({ colour }) => area(colour))], yAxis: this.yAxis() };
+  }
+
+  yAxis() {
+    return {
+      splits: (_, __, min, max) => (this.log ? logTicks(min, max, 5) : roundTicks(min, max, 5)),
+      values: (_, ticks) => {
+        const values = ticks.map((tick) => (this.log ? 10 ** tick : tick));
+        const small = !this.panel.unit && values.some((value) => value && Math.abs(value) < 1e-3) && !this.log;
+        return values.map((value) => {
+          if (value === 0) return "0";
+          if (small) return value.toExponential(5).replace(/\.?0*e\+?/, "e").replaceAll("-", "−");
+          return quantity(value, this.panel.unit, 7, this.log ? value : values.at(-1));
+        });
+      },
+    };
+  }
+
+  paint(colour, alpha = "") {
+    return () => this.board.colour(colour) + alpha;
+  }
+
+  fade({ ctx, bbox }, colour) {
+    const gradient = ctx.createLinearGradient(0, bbox.top || 0, 0, (bbox.top || 0) + (bbox.height || 1));
+    gradient.addColorStop(0, this.board.colour(colour) + "38");
+    gradient.addColorStop(1, this.board.colour(colour) + "05");
+    return gradient;
+  }
+
+  decorate(plot) {
+    const { board, panel } = this;
+    plot.ctx.save();
+    plot.ctx.setLineDash([]);
+    if (panel.stacked) markAbove(plot, this.above, board.colour("muted"));
+    if (panel.threshold != null) markLevel(plot, this.scaled(panel.threshold) ?? NaN, board.colour("warning"));
+    if (panel.skips) markSkipped(plot, board.frame.skipped, board.colour("warning"));
+    for (const line of this.lines.filter((line) => line.shown && !line.planned && !panel.stacked)) {
+      const few = panel.noisy && valuesWithin(line.x, line.y, this.xRange).length <= FEW_POINTS;
+      const from = few ? 0 : board.running || line.x.length === 1 ? -1 : line.x.length;
+      markPoints(plot, Array.from(line.x.slice(from)), Array.from(line.drawn.slice(from), (y) => this.scaled(y)), board.colour(line.colour));
+      for (const edge of [line.high, line.low]) if (edge && panel.noisy) this.markSpikes(plot, line, edge);
+      for (const kind in BROKEN) markBroken(plot, line[kind], kind, board.colour("critical"));
+    }
+    plot.ctx.restore();
+  }
+
+  // One step in a bucket of thousands moves only the band's thin edge, so a rare far reach gets a dot.
+  markSpikes(plot, line, edge) {
+    const reach = (index) => Math.abs((this.scaled(edge[index]) ?? NaN) - (this.scaled(line.y[index]) ?? NaN));
+    const far = [...line.x.keys()].filter((index) => reach(index) > 0.35 * (this.yRange[1] - this.yRange[0]));
+    if (far.length > FEW_POINTS / 2) return;
+    markPoints(plot, far.map((index) => line.x[index]), far.map((index) => this.scaled(edge[index])), this.board.colour(line.colour));
+  }
+
+  drawLegend() {
+    const { stacked, threshold, skips } = this.panel;
+    const lines = this.lines.slice(stacked ? 1 : 0);
+    const named = lines.length > 1 || stacked || this.timed || lines[0].label.startsWith("rank ");
+    const toggles = named ? lines.map(({ label, colour, dashed, shown }) => [label, colour, stacked ? "box" : dashed ? "dash" : "line", shown]) : [];
+    const keys = [
+      threshold != null && [`clip at ${number(threshold)}`, "warning", "dash"],
+      skips && this.board.frame.skipped && ["skipped", "warning", "tick"],
+      ...Object.entries(BROKEN).map(([kind, label]) => lines.some((line) => line[kind]?.length) && [label, "critical", kind]),
+    ].filter(Boolean);
+    refill(this.legend, [toggles, keys], () => [
+      ...toggles.map(([label, colour, shape, shown]) => {
+        const toggle = button(element("span", "label", label), `Show or hide ${label}`, () => {
+          if (!this.hidden.delete(label)) this.hidden.add(label);
+          this.board.draw();
+        });
+        toggle.className = "nbt-key";
+        toggle.prepend(swatch(colour, shape));
+        press(toggle, shown);
+        return toggle;
+      }),
+      ...keys.map(([label, colour, shape]) => element("span", "key", swatch(colour, shape), label)),
+    ]);
+  }
+
+  // What each line has at `x`: its nearest point, or a NaN or infinity if that is about as near.
+  readings(x) {
+    const pixel = (this.xRange[1] - this.xRange[0]) / (this.plot?.over.clientWidth || 200);
+    const ahead = !this.timed && x > (this.board.frame.span?.[1] ?? Infinity) && this.lines.some((line) => line.planned);
+    return this.lines.filter((line) => line.shown && Boolean(line.planned) === ahead).flatMap((line) => {
+      const index = nearest(line.x, x);
+      const distance = index < 0 ? Infinity : Math.abs(line.x[index] - x);
+      for (const [kind, text] of Object.entries(BROKEN)) {
+        const at = line[kind]?.[nearest(line[kind], x)];
+        if (Math.abs(at - x) <= Math.max(distance, 3 * pixel)) return [{ line, at, text, broken: true }];
+      }
+      return index < 0 ? [] : [{ line, index, at: line.x[index], text: quantity(line.y[index], this.panel.unit) }];
+    });
+  }
+
+  latest() {
+    const line = this.panel.lines.find((_, index) => this.lines[index].shown && !this.lines[index].planned);
+    if (!line) return {};
+    const points = line.recent?.x.length ? line.recent : line.points;
+    const last = (values) => values?.at(-1) ?? -Infinity;
+    const kind = Object.keys(BROKEN).find((kind) => Math.max(last(line.recent?.[kind]), last(line.points[kind])) > last(points.x));
+    if (kind) return { text: BROKEN[kind], broken: true };
+    return points.y.length ? { text: quantity(points.y.at(-1), this.panel.unit) } : {};
+  }
+
+  // Shows the values at `x`, or the latest ones.
+  follow(x) {
+    const readings = x == null ? [] : this.readings(x);
+    const { text = "", broken = false } = readings[0] ?? this.latest();
+    this.value.textContent = text;
+    this.value.classList.toggle("nbt-broken", broken);
+    const dots = readings.filter((reading) => !reading.broken && !this.panel.stacked);
+    this.cross(x, dots.map(({ line, index, at }) => [at, this.scaled(line.drawn[index]) ?? NaN, line.colour]));
+  }
+
+  describe({ x }) {
+    const readings = this.readings(x);
+    if (!readings.length) return null;
+    const { unit, stacked, skips } = this.panel;
+    const { frame } = this.board;
+    const closest = readings.reduce((a, b) => (Math.abs(b.at - x) < Math.abs(a.at - x) ? b : a));
+    const merged = ({ line, index, at }) => line.low && line.low[index] < line.high[index] && !(at >= line.singleFrom);
+    const rough = !closest.broken && (merged(closest) || !Number.isInteger(closest.at));
+    const skipped = skips && frame.skipped?.some((step) => Math.abs(step - closest.at) <= (rough ? frame.bucket_steps / 2 : 0));
+    const heading = this.timed ? clockTime(closest.at) : `${rough ? "around step" : "step"} ${whole(closest.at)}`;
+    const rows = readings.map((reading) => {
+      const { line, index, at, text } = reading;
+      let remark = "";
+      if (line.low && line.low[index] < line.high[index]) remark = `${quantity(line.low[index], unit)} to ${quantity(line.high[index], unit)}`;
+      else if (stacked && line !== this.lines[0]) remark = `${Math.round((100 * line.y[index]) / (this.lines[0].y[nearest(this.lines[0].x, at)] || 1))}%`;
+      else if (!this.timed && Math.abs(at - closest.at) >= frame.bucket_steps) remark = `step ${whole(at)}`;
+      return [swatch(line.colour, stacked && line !== this.lines[0] ? "box" : line.dashed ? "dash" : "line"), line.label, text, remark];
+    });
+    return { x: closest.at, heading: heading + (skipped ? ", update skipped" : ""), rows };
+  }
+}

@@ -1,0 +1,190 @@
+// The whole dashboard: its grid of cards, and the zoom, smoothing, pointer and theme that they share.
+import { Chart } from "./chart.js";
+import { button, element, press } from "./dom.js";
+import { whole } from "./format.js";
+import { Header } from "./header.js";
+import { HeatMap } from "./heat.js";
+import { Picker } from "./picker.js";
+import { RankBars } from "./ranks.js";
+import { interpolate } from "./series.js";
+
+const CARD_WIDTH = 290;
+const MOST_COLUMNS = 4;
+
+export class Dashboard {
+  constructor(parent) {
+    Object.assign(this, { cards: new Map(), colours: new Map(), zoom: null, trailing: false, smoothing: 0, pointer: null });
+    this.header = new Header();
+    this.picker = new Picker(() => this.draw());
+    this.grid = element("div", "grid");
+    this.notes = element("div", "notes");
+    this.tooltip = element("div", "tooltip");
+    this.tooltip.hidden = true;
+    this.node = element("div", "board", this.header.node, this.buildToolbar(), this.grid, this.picker.node, this.notes, this.tooltip);
+    // The last two keep MathJax away from names with dollar signs.
+    this.node.classList.add("nbtrain", "tex2jax_ignore", "mathjax_ignore");
+    parent.append(this.node);
+    this.watch();
+  }
+
+  buildToolbar() {
+    const slider = element("input", "slider");
+    Object.assign(slider, { type: "range", min: 0, max: 1, step: 0.05, value: 0 });
+    slider.addEventListener("input", () => {
+      this.smoothing = 1 - 50 ** -slider.value;
+      this.draw();
+    });
+    this.hint = element("span", "hint");
+    this.resetButton = button("Reset zoom", "Show the whole run; or double-click a chart", () => this.zoomTo(null));
+    this.trailButton = button("Latest steps", "Follow the latest steps, one by one", () => {
+      Object.assign(this, { trailing: !this.trailing, zoom: null });
+      this.draw();
+    });
+    const smoothing = element("label", "smoothing", "Smoothing", slider);
+    return (this.toolbar = element("div", "toolbar", this.hint, this.resetButton, this.trailButton, smoothing));
+  }
+
+  watch() {
+    const redraw = () => this.drawSoon();
+    this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && redraw());
+    this.sizes.observe(this.node);
+    // Front ends switch themes through attributes of these two.
+    this.themes = new MutationObserver(() => this.node.isConnected && this.themeChanged() && redraw());
+    for (const node of [document.documentElement, document.body]) this.themes.observe(node, { attributes: true });
+    this.scheme = matchMedia("(prefers-color-scheme: dark)");
+    this.scheme.onchange = redraw;
+  }
+
+  themeChanged() {
+    return getComputedStyle(this.node).getPropertyValue("--nbt-muted").trim() !== this.colours.get("muted");
+  }
+
+  colour(name) {
+    if (!this.colours.has(name)) {
+      const value = getComputedStyle(this.node).getPropertyValue(`--nbt-${name}`).trim();
+      // An output that was removed just now has no styles left.
+      if (!value) return "#808080";
+      this.colours.set(name, value);
+    }
+    return this.colours.get(name);
+  }
+
+  show({ frame, status, ramp }) {
+    Object.assign(this, { frame, status, ramp, running: status?.status === "running" });
+    this.draw();
+  }
+
+  drawSoon() {
+    cancelAnimationFrame(this.request);
+    this.request = requestAnimationFrame(() => this.draw());
+  }
+
+  draw() {
+    const { frame } = this;
+    if (!frame) return;
+    this.header.draw(this.status);
+    this.width = this.node.clientWidth;
+    // Hidden, or not yet in the page: the size observer calls again.
+    if (!this.width) return;
+    this.colours.clear();
+    const latest = frame.panels.flatMap((panel) => panel.lines).map((line) => line.recent?.x[0] ?? Infinity);
+    const firstSingle = Math.min(...latest);
+    if (this.trailing && firstSingle < Infinity) this.zoom = [firstSingle, frame.span[1]];
+
+    const wanted = frame.panels.filter((panel) => this.picker.shows(panel)).map((panel) => [panel.key, panel, () => new Chart(this, panel)]);
+    const charts = wanted.length;
+    if (frame.ranks) wanted.push(["ranks", frame.ranks, () => new RankBars()]);
+    if (frame.heat) wanted.push(["heat", frame.heat, () => new HeatMap(this)]);
+    this.arrange(wanted, charts);
+    for (const [key, data] of wanted) this.cards.get(key).draw(data);
+
+    this.picker.draw(frame.panels);
+    this.notes.textContent = frame.notes.join(" ");
+    this.toolbar.hidden = !frame.span;
+    this.hint.textContent = this.zoom ? `Steps ${whole(this.zoom[0])} to ${whole(this.zoom[1])}` : "Drag across a chart to zoom";
+    this.resetButton.hidden = !this.zoom;
+    this.trailButton.hidden = firstSingle === Infinity;
+    press(this.trailButton, this.trailing);
+    this.point(this.pointer);
+  }
+
+  // The first chart and the last ones widen, so that no row has a hole.
+  arrange(wanted, charts) {
+    for (const [key, card] of this.cards) {
+      if (wanted.some(([other]) => other === key)) continue;
+      card.destroy();
+      card.node.remove();
+      this.cards.delete(key);
+    }
+    const columns = Math.max(Math.min(Math.floor(this.width / CARD_WIDTH), MOST_COLUMNS, charts), 1);
+    this.grid.style.gridTemplateColumns = `repeat(${columns}, minmax(0, 1fr))`;
+    const spare = (columns - (charts % columns)) % columns;
+    wanted.forEach(([key, , make], index) => {
+      if (!this.cards.has(key)) this.cards.set(key, make());
+      const { node } = this.cards.get(key);
+      const wide = spare && (index === 0 || index > charts - spare);
+      node.style.gridColumn = index >= charts ? "1 / -1" : wide ? "span 2" : "";
+      if (this.grid.children[index] !== node) this.grid.insertBefore(node, this.grid.children[index] ?? null);
+    });
+  }
+
+  toSeconds(step) {
+    const { clock } = this.frame;
+    return step == null || !clock || clock.x.length < 2 ? null : interpolate(clock.x, clock.y, step);
+  }
+
+  toStep(seconds) {
+    const { clock } = this.frame;
+    return seconds == null || !clock || clock.x.length < 2 ? null : interpolate(clock.y, clock.x, seconds);
+  }
+
+  rangeFor(timed, lines) {
+    const zoom = timed ? this.zoom?.map((step) => this.toSeconds(step)) : this.zoom;
+    if (zoom && zoom[1] > zoom[0]) return zoom;
+    const ends = lines.filter((line) => (timed || line.planned) && line.x.length).map((line) => line.x.at(-1));
+    const [min, last] = timed ? [0, 0] : (this.frame.span ?? [0, 1]);
+    const max = Math.max(last, ...ends);
+    return max > min ? [min, max] : [min - 0.5, min + 0.5];
+  }
+
+  zoomTo(range, timed = false) {
+    const steps = timed ? range.map((seconds) => this.toStep(seconds)) : range;
+    if (steps?.includes(null)) return;
+    const first = steps && Math.max(Math.floor(steps[0]), this.frame.span?.[0] ?? 0);
+    this.zoom = steps && [first, Math.max(Math.ceil(steps[1]), first + 2)];
+    this.trailing = false;
+    this.draw();
+  }
+
+  // Every card follows the pointer, and the one under it gets a tooltip.
+  point(pointer) {
+    this.pointer = pointer?.card.plot ? pointer : null;
+    const card = this.pointer?.card;
+    const found = card?.describe(card.locate(pointer));
+    const step = card?.timed ? this.toStep(found?.x) : found?.x;
+    for (const other of this.cards.values()) other.follow(other === card ? found?.x : other.timed ? this.toSeconds(step) : step);
+    this.tooltip.hidden = !found;
+    if (!found) return;
+    const cells = found.rows.flatMap(([key, label, value, remark]) => [
+      element("span", "", key),
+      element("span", "label", label),
+      element("b", "", value),
+      element("span", "advice", remark),
+    ]);
+    this.tooltip.replaceChildren(element("div", "heading", found.heading), ...cells);
+    const box = this.node.getBoundingClientRect();
+    const { offsetWidth: width, offsetHeight: height } = this.tooltip;
+    const [x, y] = [pointer.clientX - box.left, pointer.clientY - box.top];
+    this.tooltip.style.left = `${x + 16 + width <= box.width ? x + 16 : Math.max(x - 16 - width, 0)}px`;
+    this.tooltip.style.top = `${Math.max(Math.min(y + 12, box.height - height), 0)}px`;
+  }
+
+  destroy() {
+    cancelAnimationFrame(this.request);
+    this.sizes.disconnect();
+    this.themes.disconnect();
+    this.scheme.onchange = null;
+    for (const card of this.cards.values()) card.destroy();
+    this.node.remove();
+  }
+}

@@ -1,0 +1,35 @@
+// Building elements. Strings always go in as text, never as markup.
+
+export function element(tag, name, ...children) {
+  const node = document.createElement(tag);
+  if (name) node.className = `nbt-${name}`;
+  node.append(...children.filter((child) => child != null && child !== false));
+  return node;
+}
+
+export function button(label, hint, onClick) {
+  const node = element("button", "button", label);
+  node.type = "button";
+  node.title = hint;
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+export function press(node, pressed) {
+  node.setAttribute("aria-pressed", String(pressed));
+}
+
+export function swatch(colour, shape = "line") {
+  const node = element("span", "swatch");
+  node.dataset.shape = shape;
+  node.style.color = `var(--nbt-${colour})`;
+  return node;
+}
+
+// Leaves the node alone while `key` stays the same, so that a refresh keeps the selection and the focus.
+export function refill(node, key, children) {
+  const signature = JSON.stringify(key);
+  if (node.filledWith === signature) return;
+  node.filledWith = signature;
+  node.replaceChildren(...children());
+}
