@@ -1,0 +1,190 @@
+"""A task on its processes, from packing it to reading what came of it. Jobs and sweeps both build on this."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtrain.errors import NbtrainWarning
+from nbtrain.jobs import captures, settings, shipping
+from nbtrain.jobs.blame import Failure, find_failure
+from nbtrain.jobs.engines import Engine
+from nbtrain.jobs.folder import JobFolder, Spec
+from nbtrain.jobs.logs import LogReader
+from nbtrain.jobs.stacks import Stacks, render_dump, users_line
+from nbtrain.jobs.tasks import Answer, Task
+from nbtrain.units import format_bytes, format_ms
+
+LARGE_BYTES = 250_000_000
+# How long ranks on other machines, and a shared file system, get to catch up with the engine.
+_SETTLE_S = 3.0
+_STOP_S = 10.0
+_STACKS_S = 5.0
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    answers: list[Answer | None]
+    failure: Failure | None  # None with missing answers means that the job was stopped
+    logs: list[str]
+    stacks: Stacks
+
+
+class Execution:
+    """Creating one packs the task; `start` launches it, and `close` must follow either way."""
+
+    def __init__(
+        self, task: Task, spec: Spec, engine: Engine, namespace: Mapping[str, Any] | None = None
+    ) -> None:
+        engine.warm_up()
+        self.engine, self.spec = engine, spec
+        self.ranks = range(spec.world_size)
+        self.notes: list[str] = []
+        self.folder = JobFolder.create(engine.parent)
+        self._waiting_for = 0
+        self._engine_said: str | None = None
+        self._give_up_at = float("inf")
+        self._stopped = False
+        try:
+            self._sent = task.send(self.folder.task, namespace)
+            self._mention_size(task)
+        except BaseException:
+            self.close()
+            raise
+
+    def _mention_size(self, task: Task) -> None:
+        size = self.folder.task.stat().st_size
+        if size > LARGE_BYTES:
+            mostly = captures.largest(task.names())
+            self.notes.append(
+                f"{format_bytes(size)} is copied for the ranks at each launch{mostly and f', mostly {mostly}'}. "
+                "If that is not needed, load it on the ranks, or use a smaller part."
+            )
+            warnings.warn(f"nbtrain: {self.notes[-1]}", NbtrainWarning, stacklevel=5)
+
+    def start(self, launch: Path | None = None) -> None:
+        spec = replace(
+            self.spec,
+            launch=None if launch is None else str(launch),
+            seed=torch.initial_seed(),
+            cwd=str(Path.cwd()),
+            path=[str(entry) for entry in sys.path],
+            argv=list(sys.argv),
+            python=list(sys.version_info[:2]),
+            settings=settings.current(),
+        )
+        self.engine.start(self.folder, spec)
+
+    def is_over(self) -> bool:
+        folder = self.folder
+        while self._waiting_for < len(self.ranks) and folder.has(f"{self._waiting_for}.exit"):
+            self._waiting_for += 1
+        if self._waiting_for == len(self.ranks) and self.engine.has_wound_up(folder):
+            return True
+        if self._engine_said is None and (said := self.engine.gone(folder)) is not None:
+            self._engine_said = said
+            folder.request_stop("failure")
+            self._give_up_at = min(self._give_up_at, time.monotonic() + _SETTLE_S)
+        if self._engine_said is not None and not any(map(self.is_running, self.ranks)):
+            return self.engine.on_this_machine or time.monotonic() > self._give_up_at
+        if not folder.has("spec"):
+            self._engine_said = f"its folder, {folder.path}, was removed"
+            return True
+        return time.monotonic() > self._give_up_at
+
+    def is_running(self, rank: int) -> bool:
+        return self.folder.has(f"{rank}.started") and not self.folder.has(f"{rank}.exit")
+
+    def stop(self) -> None:
+        """End the ranks, and wait until they have gone."""
+        if self.is_over():
+            return
+        self._stopped = self._stopped or not self.folder.stop_reasons()
+        self.folder.request_stop("stop")
+        self._give_up_at = 0 if self.engine.withdraw(self.folder) else time.monotonic() + _STOP_S
+        while not self.is_over():
+            time.sleep(0.01)
+        if any(map(self.is_running, self.ranks)):
+            self.engine.abandon()
+
+    def ask_for_stacks(self) -> None:
+        for rank in self.ranks:
+            if self.folder.dump(rank):
+                os.truncate(self.folder.stacks(rank), 0)
+        self.folder.write("stacks", {"asked": time.time()})
+
+    def stacks(self) -> Stacks:
+        """Ask the ranks where they are, and wait for them to say."""
+        self.ask_for_stacks()
+        deadline, before = time.monotonic() + _STACKS_S, None
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            ready = (
+                rank for rank in self.ranks if self.is_running(rank) and self.folder.has(f"{rank}.stacks")
+            )
+            dumps = [self.folder.dump(rank) for rank in ready]
+            # A dump has no last line, so it is whole when it has stopped growing.
+            if all(dumps) and dumps == before:
+                break
+            before = dumps
+        return Stacks(map(self._stack, self.ranks))
+
+    def places(self) -> list[str | None]:
+        """The user's line that each rank was at when last asked."""
+        return [
+            None if self._has_returned(rank) else users_line(self.folder.dump(rank)) for rank in self.ranks
+        ]
+
+    def _has_returned(self, rank: int) -> bool:
+        return (self.folder.outcome(rank) or {}).get("kind") == "returned"
+
+    def _stack(self, rank: int) -> str:
+        outcome = self.folder.outcome(rank) or {}
+        if outcome.get("kind") == "returned":
+            return "  has returned"
+        if stack := render_dump(self.folder.dump(rank)) or outcome.get("traceback"):
+            return str(stack)
+        if self.folder.has(f"{rank}.exit"):
+            return "  has ended"
+        return "  is starting" if self.folder.has(f"{rank}.started") else "  has not started"
+
+    def conclude(self) -> Conclusion:
+        """Read everything that the folder holds. The job must be over."""
+        logs = [LogReader(self.folder.log(rank)).read() for rank in self.ranks]
+        stacks = Stacks(map(self._stack, self.ranks))
+        unfinished = [rank for rank in self.ranks if not self._has_returned(rank)]
+        failure = self._failure(unfinished, stacks) if unfinished and not self._stopped else None
+        answers: list[Answer | None] = [None for _ in self.ranks]
+        for rank in (rank for rank in self.ranks if rank not in unfinished):
+            try:
+                answers[rank] = shipping.unpack(
+                    self.folder.result(rank), torch.device("cpu"), sent=self._sent
+                )[0]
+            except Exception as error:
+                kind = type(error).__name__
+                summary = f"returned something that cannot be rebuilt here ({kind}: {error})"
+                failure = failure or Failure(rank, kind, f"{summary}; return tensors, models or plain data")
+        if (fresh := self.folder.read("fresh")) is not None:
+            self.notes.append(f"Ranks start slowly here, as fresh processes, because {fresh['reason']}.")
+        return Conclusion(answers, failure, logs, stacks)
+
+    def _failure(self, unfinished: list[int], stacks: Stacks) -> Failure:
+        if "timeout" not in self.folder.stop_reasons():
+            return find_failure(self.folder, len(self.ranks), self._engine_said)
+        # The others are most likely waiting for one that is not in a collective.
+        busy = (rank for rank in unfinished if "/torch/distributed/" not in stacks[rank])
+        limit = format_ms(1000 * (self.spec.timeout or 0))
+        summary = f"did not finish within {limit}"
+        return Failure(next(busy, unfinished[0]), "TimeoutError", summary, repr(stacks), timed_out=True)
+
+    def close(self) -> None:
+        self._sent = []
+        self.folder.remove()

@@ -1,0 +1,223 @@
+"""`spawn`: checking its arguments, and starting the job."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from nbtrain.devices import cuda_started
+from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainError, NbtrainWarning
+from nbtrain.record.files import PathLike
+from nbtrain.record.folder import Launch, describe_launch, new_launch
+from nbtrain.units import format_bytes
+
+if sys.platform == "win32":
+    raise NbtrainError("jobs need process groups and signals, which Windows lacks; use WSL, or torchrun")
+
+from nbtrain.jobs import placement
+from nbtrain.jobs.engines import choose_engine
+from nbtrain.jobs.execution import Execution
+from nbtrain.jobs.folder import Spec
+from nbtrain.jobs.job import Job
+from nbtrain.jobs.tasks import Call, Task
+from nbtrain.session.following import Following
+from nbtrain.views.live import check_live
+
+if TYPE_CHECKING:
+    from nbtrain.views.live import Live
+
+# Of a card's memory. Above this, what the notebook holds is worth a warning.
+_CROWDED = 0.1
+
+
+def spawn(
+    fn: Callable[..., Any],
+    nprocs: int | None = None,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    device: str | int | torch.device | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    wait: bool = True,
+    init_group: bool = True,
+    engine: str | Mapping[str, Any] | None = None,
+    save: PathLike | None = None,
+    live: Live = "auto",
+    report: bool = True,
+    profile: Mapping[str, Any] | None = None,
+) -> Job:
+    """Run ``fn(*args, **kwargs)`` on `nprocs` processes that form a process group, and profile each.
+
+    `fn` may use anything that the notebook has defined. `nprocs` defaults to the visible GPUs. `device` is
+    "cuda" for a card per rank, "cuda:0" to share one, or "cpu". `profile` holds options for `nbtrain.profile`.
+    With ``wait=False`` the job trains while the notebook stays usable. A failure raises `RankError`.
+
+    def train():
+        model = nbtrain.distributed.wrap_ddp(Net().to(nbtrain.distributed.device()))
+        ...
+        return model
+
+    model = nbtrain.spawn(train, 2).results[0]
+    """
+    job = start_job(
+        _call(fn, args, kwargs),
+        nprocs,
+        device=device,
+        backend=backend,
+        timeout=timeout,
+        wait=wait,
+        init_group=init_group,
+        engine=engine,
+        save=save,
+        live=live,
+        report=report,
+        profile=profile,
+    )
+    return job.wait() if wait else job
+
+
+def start_job(
+    task: Task,
+    nprocs: int | None,
+    *,
+    backend: str | None,
+    timeout: float | timedelta | None,
+    wait: bool,
+    init_group: bool,
+    engine: str | Mapping[str, Any] | None,
+    profile: Mapping[str, Any] | None,
+    device: str | int | torch.device | None = None,
+    save: PathLike | None = None,
+    live: Live = "auto",
+    report: bool = True,
+    namespace: dict[str, Any] | None = None,
+    notes: Sequence[str] = (),
+) -> Job:
+    """With `wait`, the caller must wait for the job. Variables that rank 0 sends back go into `namespace`."""
+    check_live(live)
+    task.options = _profile_options(profile)
+    chosen, place = choose_engine(engine, save), placement.device_name(device)
+    if nprocs is None and not chosen.on_this_machine:
+        raise ArgumentError("nprocs is needed with this engine; pass the number of ranks on each node")
+    nprocs = placement.default_nprocs(place) if nprocs is None else _count(nprocs)
+    if chosen.on_this_machine and placement.own_device(place, nprocs, 0).type == "cpu":
+        place = "cpu"
+    _check_backend(backend, place, nprocs, here=chosen.on_this_machine)
+    spec = Spec(nprocs, nprocs * chosen.nodes, place, backend, bool(init_group), timeout=seconds(timeout))
+    if chosen.on_this_machine and place != "cpu":
+        notes = [*notes, *crowded_cards()]
+
+    execution = Execution(task, spec, chosen, namespace)
+    job = None
+    try:
+        execution.notes += notes
+        parent = chosen.default_save if save is None else save
+        launch = Launch(execution.folder.path / "run") if parent is None else new_launch(parent)
+        name = task.options.get("name")
+        describe_launch(launch, {"world_size": spec.world_size, "name": name, "notes": execution.notes})
+        execution.start(launch.path)
+        if chosen.commands:
+            print("Start one of these on each other machine:", *chosen.commands, sep="\n  ")
+        following = Following(launch.path, live, report=report)
+        job = Job(execution, launch, following, namespace, background=not wait)
+    finally:
+        if job is None:
+            # Ranks that have started take the folder's removal for a request to stop.
+            execution.close()
+    if not wait:
+        job._follow_in_background()
+    return job
+
+
+def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn is {fn!r:.80}; pass the function itself, as in spawn(train, 2)")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+        raise ArgumentTypeError(f"calling {fn!r} would not run it; pass a plain function that does")
+    if not isinstance(args, tuple | list):
+        raise ArgumentTypeError(f"args is a {type(args).__name__}; pass a tuple, as in args=(value,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise ArgumentTypeError(f"kwargs is a {type(kwargs).__name__}; pass a dict")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*args, **(kwargs or {}))
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"{getattr(fn, '__name__', 'fn')}() cannot be called with these args: {error}. Unlike "
+            "torch.multiprocessing.spawn, this passes no rank; ask nbtrain.distributed.rank() for it"
+        ) from None
+    except ValueError:
+        pass  # A built-in without a signature.
+    return Call(fn, tuple(args), dict(kwargs or {}))
+
+
+def _count(nprocs: Any) -> int:
+    if isinstance(nprocs, bool) or not hasattr(nprocs, "__index__") or nprocs < 1:
+        raise ArgumentError(f"nprocs={nprocs!r}; pass a whole number of ranks, 1 or more")
+    return operator.index(nprocs)
+
+
+def seconds(timeout: float | timedelta | None) -> float | None:
+    limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+        raise ArgumentError(f"timeout={timeout!r}; pass a positive number of seconds, or None")
+    return None if limit is None or math.isinf(limit) else float(limit)
+
+
+def _check_backend(backend: str | None, device: str | None, nprocs: int, *, here: bool) -> None:
+    if not dist.is_available():
+        raise NbtrainError("this build of torch has no torch.distributed; install one that has")
+    if backend is None:
+        return
+    # A backend may be given for each kind of device: "cpu:gloo,cuda:nccl".
+    names = [part.rpartition(":")[2].lower() for part in str(backend).split(",")]
+    if "nccl" in names and (device in ("cpu", "mps") or (device not in (None, "cuda") and nprocs > 1)):
+        raise ArgumentError(f'backend={backend!r} needs a card per rank, not device="{device}"; pass "gloo"')
+    if here and not all(
+        name in dist.Backend.backend_list and dist.is_backend_available(name) for name in names
+    ):
+        raise ArgumentError(
+            f'backend={backend!r} is not in this build of torch; leave it out, or pass "gloo"'
+        )
+
+
+def _profile_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    from nbtrain.session.profiling import profile
+
+    if not isinstance(options, Mapping | None):
+        raise ArgumentTypeError(f'profile={options!r}; pass a dict of options, as in {{"sync": True}}')
+    own = ("save", "live", "report", "device")
+    known = [name for name in inspect.signature(profile).parameters if name not in own]
+    for name in options or {}:
+        if name in own:
+            raise ArgumentError(f"profile has {name!r}, which is for the whole job; pass spawn({name}=...)")
+        if name not in known:
+            raise ArgumentError(
+                f"profile has {name!r}, which is not an option; choose from {', '.join(known)}"
+            )
+    # A bad value is better met here than on every rank.
+    profile(**(options or {}))
+    return dict(options or {})
+
+
+def crowded_cards() -> list[str]:
+    """Warn of cards on which this process holds memory that the ranks will miss."""
+    notes = []
+    for card in range(torch.cuda.device_count() if cuda_started() else 0):
+        held = torch.cuda.memory_reserved(card)
+        if held and held > _CROWDED * (total := torch.cuda.get_device_properties(card).total_memory):
+            notes.append(
+                f"This process holds {format_bytes(held)} of the {format_bytes(total)} on cuda:{card}, which "
+                "the ranks cannot use. %gpumem shows what holds it, and %gpufree releases what it can."
+            )
+            warnings.warn(f"nbtrain: {notes[-1]}", NbtrainWarning, stacklevel=4)
+    return notes

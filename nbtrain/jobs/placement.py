@@ -1,0 +1,56 @@
+"""Which device each rank gets."""
+
+from __future__ import annotations
+
+import torch
+
+from nbtrain.errors import ArgumentError
+from nbtrain.units import format_count
+
+
+def _visible(cards: int) -> str:
+    return f"{format_count(cards, 'GPU')} {'is' if cards == 1 else 'are'} visible"
+
+
+def device_name(device: object) -> str | None:
+    """`device` as "cpu", "mps", "cuda" for a card per rank, or "cuda:1" for that card; None stays."""
+    if device is None:
+        return None
+    forms = 'pass "cuda" for a card per rank, "cuda:0" to share one, "cpu" or "mps"'
+    if isinstance(device, int) and not isinstance(device, bool):
+        device = f"cuda:{device}"
+    try:
+        parsed = torch.device(device) if isinstance(device, str | torch.device) else None
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda", "mps"):
+        raise ArgumentError(f"device={device!r} is not a device for ranks; {forms}")
+    return str(parsed) if parsed.type == "cuda" else parsed.type
+
+
+def default_nprocs(device: str | None) -> int:
+    return max(torch.cuda.device_count(), 1) if device in (None, "cuda") else 1
+
+
+def own_device(device: str | None, nprocs: int, local_rank: int) -> torch.device:
+    """The device of one of this machine's `nprocs` ranks. It does not start CUDA."""
+    if device == "mps" and not torch.backends.mps.is_available():
+        raise ArgumentError('device="mps", but MPS is not available; pass device="cpu"')
+    if device in ("cpu", "mps"):
+        return torch.device(device)
+    cards = torch.cuda.device_count()
+    if not cards:
+        if device is None:
+            return torch.device("cpu")
+        raise ArgumentError(f'device="{device}", but no GPU is visible; pass device="cpu"')
+    if device not in (None, "cuda"):
+        chosen = torch.device(device)
+        if chosen.index >= cards:
+            raise ArgumentError(f'device="{device}", but {_visible(cards)}; pass "cuda:0" or "cpu"')
+        return chosen
+    if nprocs > cards:
+        raise ArgumentError(
+            f"nprocs={nprocs}, but {_visible(cards)}; pass nprocs={cards}, "
+            'device="cuda:0" to share a card, or device="cpu"'
+        )
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,56 @@
+"""What ranks can be asked to do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbtrain.jobs import shipping
+
+
+@dataclass
+class Answer:
+    """What comes back from one rank."""
+
+    value: Any = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Task:
+    """Is shipped whole. `options` are those of the rank's profile."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def names(self) -> dict[str, Any]:
+        """Its parts as the user would name them."""
+        raise NotImplementedError
+
+    def run(self, rank: int) -> Answer:
+        raise NotImplementedError
+
+    def send(self, target: Path, namespace: Mapping[str, Any] | None = None) -> list[Any]:
+        names = {**self.names(), "profile": self.options}
+        main = vars(sys.modules["__main__"]) if namespace is None else namespace
+        return shipping.pack(self, target, names, namespace=main)
+
+    def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
+        shipping.pack(answer, target, {**answer.variables, "result": answer.value}, received=received)
+
+
+@dataclass
+class Call(Task):
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def names(self) -> dict[str, Any]:
+        arguments = {f"args[{index}]": value for index, value in enumerate(self.args)}
+        return {getattr(self.function, "__name__", "fn"): self.function, **arguments, **self.kwargs}
+
+    def run(self, rank: int) -> Answer:
+        return Answer(self.function(*self.args, **self.kwargs))
