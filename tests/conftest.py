@@ -3,6 +3,10 @@
 import pytest
 import torch
 
+from tests.footprint import footprint
+
+pytest_plugins = ["tests.kernels"]
+
 
 def pytest_collection_modifyitems(items):
     needing_a_card = [item for item in items if item.get_closest_marker("gpu")]
@@ -18,3 +22,20 @@ def card():
 
     with simulated_card() as simulated:
         yield simulated
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """A host clock that moves only when the test calls `ticking.wait(ms)`."""
+    from tests.loops import FakeClock
+
+    fake = FakeClock()
+    monkeypatch.setattr("nbtrain.devices.clock.now", fake)
+    return fake
+
+
+@pytest.fixture(autouse=True)
+def _nothing_outlives_a_test():
+    before = footprint()
+    yield
+    assert footprint() == before

@@ -1,0 +1,146 @@
+"""Decides, as each phase begins, whether a new batch may begin with it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbtrain.capture.labelling import BACKWARD, BATCH, FETCH, NOTHING, UPDATE
+from nbtrain.capture.sources import Line
+from nbtrain.capture.stretch import OTHER
+from nbtrain.capture.stretch import OVERHEAD as OWN_WORK
+
+if TYPE_CHECKING:
+    from nbtrain.capture.recorder import Recorder
+
+
+class Boundaries:
+    """Each `before_` method may cut, and then notes the event on the recorder's stretch.
+
+    Phases that begin inside another phase never cut.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.shown = NOTHING  # the most that the run has done so far
+        self.updates = 0
+        self.in_steps = False
+        self._items = 0
+        self._last_set_aside = -2
+        self._reset()
+        self._over = True
+
+    def _reset(self) -> None:
+        self._over = False  # whatever comes next begins a batch
+        self._worked = self._backward = self._updated = False
+        self._optimizers = 0
+        self._loader: int | None = None
+        self._first_module: int | None = None
+        self._cold: dict[int, bool] = {}  # module: whether it was in training mode all the same
+
+    @property
+    def has_begun(self) -> bool:
+        return self.in_steps or self.shown > NOTHING
+
+    @property
+    def step_is_counted(self) -> bool:
+        done = self._updated if self.shown == UPDATE else self._backward
+        return self.in_steps or self._over or done
+
+    def cut(self, line: Line) -> None:
+        self._recorder.cut(line)
+        self._reset()
+
+    def before_fetch(self, loader: int, line: Line) -> None:
+        # Fetches in a row are one batch (two loaders, or prefetching), unless fetching is all the loop does.
+        again = self.shown <= FETCH and loader == self._loader
+        if self._over or self._worked or again:
+            self.cut(line)
+
+    def fetched(self, loader: int) -> None:
+        self._recorder.stretch.fetches += 1
+        self.shown = self.shown or FETCH
+        if self._loader is None:
+            self._loader = loader
+
+    def exhausted(self) -> None:
+        stretch = self._recorder.stretch
+        # A prefetcher that runs out on its first look ahead still has a batch to work on.
+        if not stretch.fetches and not stretch.opens:
+            stretch.spent = self._over = True
+
+    def before_forward(self, module: int | None, training: bool, graph: bool, line: Line) -> None:
+        """`module` is None for one without parameters, such as a loss or a metric."""
+        if module is None and self.shown > BATCH:
+            return
+        hot = training and graph
+        if self._recorder.phase == OTHER and self._begins_batch(module, hot):
+            self.cut(line)
+        stretch = self._recorder.stretch
+        stretch.forwards += 1
+        self._worked = True
+        if self.shown < BATCH:
+            self.shown = BATCH
+        if self._first_module is None:
+            self._first_module = module or 0
+        if graph:
+            stretch.graphs = True
+        if not hot and module is not None:
+            stretch.cold = True
+            self._cold[module] = training
+
+    def before_backward(self, line: Line) -> None:
+        again = self._backward and self.shown < UPDATE
+        if self._recorder.phase == OTHER and (self._over or self._updated or again):
+            self.cut(line)
+        self._recorder.stretch.backwards += 1
+        self._worked = self._backward = True
+        if self.shown < BACKWARD:
+            self.shown = BACKWARD
+
+    def before_update(self, slot: int, line: Line) -> None:
+        if self._recorder.phase == OTHER and (self._over or self._optimizers >> slot & 1):
+            self.cut(line)
+        self._recorder.stretch.optimizers |= 1 << slot
+        self._optimizers |= 1 << slot
+        self._worked = self._updated = True
+        self.shown = UPDATE
+        self.updates += 1
+
+    def end_step(self, line: Line) -> None:
+        """`step()` was called."""
+        recorder = self._recorder
+        phase = recorder.phase
+        recorder.stretch.closes = True
+        self.cut(line)
+        recorder.switch(phase, line)
+
+    def expect(self, steps: int) -> None:
+        """`steps()` is about to yield so many items."""
+        self._recorder.rank.state["total_steps"] = self._items + steps
+
+    def item_fetched(self, got: bool) -> None:
+        """`steps()` has fetched an item, which begins a step, or has run out."""
+        stretch = self._recorder.stretch
+        stretch.opens, stretch.spent = got, not got
+        self._items += got
+        self.in_steps |= got
+
+    def end_phase(self, line: Line) -> None:
+        """Let the step reach up to now, although no phase has just ended."""
+        recorder = self._recorder
+        recorder.switch(recorder.switch(OWN_WORK, line), line)
+
+    def _begins_batch(self, module: int | None, hot: bool) -> bool:
+        if self._over or self._backward or self._updated:
+            return True
+        if self._loader is not None:
+            return False
+        if self.shown < BACKWARD:
+            return (module or 0) == self._first_module or (hot and module in self._cold)
+        if hot and module in self._cold:
+            # The model was evaluated, and now trains. In training mode and at every step, though, that
+            # pass is part of the method, as when a policy acts and then learns.
+            routine = self._cold[module] and self.updates - self._last_set_aside <= 1
+            self._last_set_aside = self.updates
+            return not routine
+        return False

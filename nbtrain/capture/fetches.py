@@ -1,0 +1,126 @@
+"""The `data` phase: fetches from a DataLoader."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, dataloader
+
+from nbtrain.capture.probe import Probe
+from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.sources import Line, calling_line, describe
+from nbtrain.capture.stretch import BACKWARD, DATA, OTHER
+from nbtrain.record.state import LoaderInfo
+
+_MOST_LOADERS = 32
+
+
+def batch_length(batch: Any, depth: int = 3) -> int | None:
+    """The leading dimension of the first tensor in a batch."""
+    if isinstance(batch, Tensor):
+        return batch.shape[0] if batch.ndim and not batch.is_nested else None
+    if depth:
+        parts = (
+            batch if isinstance(batch, tuple | list) else batch.values() if isinstance(batch, Mapping) else ()
+        )
+        for part, _ in zip(parts, range(8), strict=False):
+            if (length := batch_length(part, depth - 1)) is not None:
+                return length
+    return None
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # an iterable dataset has none, and says so in many ways
+        return None
+
+
+def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return LoaderInfo(
+        location=describe(line),
+        training=False,
+        # Not len(loader): on an iterable dataset that call arms a warning inside the loader.
+        length=_length(loader.sampler if loader.batch_sampler is None else loader.batch_sampler),
+        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        persistent_workers=loader.persistent_workers,
+        prefetch_factor=loader.prefetch_factor,
+        sampler=type(sampler).__name__,
+        dataset=type(loader.dataset).__name__,
+    )
+
+
+class FetchProbe(Probe):
+    title = "Timing of data fetches"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._busy = False
+        self._infos: weakref.WeakKeyDictionary[Any, LoaderInfo] = weakref.WeakKeyDictionary()
+        # Set by other probes: called with the batch and its loader's description, if that is known.
+        self.on_batch: list[Any] = []
+
+    def install(self) -> None:
+        # Starting the workers is part of the wait for data.
+        self.wrap(DataLoader, "__iter__", self._begin, self._started)
+        # Private, but the base of every DataLoader's iterator, also of those made before the profile.
+        self.wrap(dataloader._BaseDataLoaderIter, "__next__", self._begin, self._fetched)
+
+    def _begin(self, source: Any) -> tuple[Any, int, Line] | None:
+        recorder = self.recorder
+        if self._busy or recorder.phase == BACKWARD:
+            return None
+        line = calling_line(3)
+        recorder.recover()
+        outer = recorder.phase
+        if outer == OTHER:
+            recorder.boundaries.before_fetch(id(source), line)
+        recorder.switch(DATA, line)
+        self._busy = True
+        return source, outer, line
+
+    def _started(self, token: tuple[Any, int, Line], iterator: Any, error: BaseException | None) -> None:
+        loader, outer, line = token
+        self._busy = False
+        if error is None:
+            self.recorder.stretch.epoch_start = True
+            self._infos[iterator] = self._known(_describe(loader, line))
+        self.recorder.leave(outer, line)
+
+    def _known(self, info: LoaderInfo) -> LoaderInfo:
+        """The run's entry for a loader. One that is built anew for each epoch is listed once."""
+        listed = self.recorder.rank.state.setdefault("loaders", [])
+        for known in listed:
+            if {**known, "training": False} == info:
+                return known
+        if len(listed) < _MOST_LOADERS:
+            listed.append(info)
+        return info
+
+    def _fetched(self, token: tuple[Any, int, Line], batch: Any, error: BaseException | None) -> None:
+        iterator, outer, line = token
+        recorder = self.recorder
+        self._busy = False
+        if error is None:
+            recorder.boundaries.fetched(id(iterator))
+            stretch, info, length = recorder.stretch, self._infos.get(iterator), batch_length(batch)
+            if info is not None:
+                stretch.loaders.append(info)
+                if size := info["batch_size"]:
+                    # Graphs and packed sequences lead with something longer than the batch.
+                    length = size if length is None else min(length, size)
+            if length is not None:
+                stretch.samples = (stretch.samples or 0) + length
+            for listener in self.on_batch:
+                listener(batch, info)
+        elif isinstance(error, StopIteration) and outer == OTHER:
+            recorder.boundaries.exhausted()
+        else:
+            recorder.blame(error)
+        recorder.leave(outer, line)

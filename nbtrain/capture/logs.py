@@ -1,0 +1,85 @@
+"""`log`: the user's own numbers, attached to the current step."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from nbtrain.capture import active
+from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.errors import ArgumentError, ArgumentTypeError
+from nbtrain.record.schema import RESERVED_NAMES
+
+if TYPE_CHECKING:
+    from nbtrain.capture.recorder import Recorder
+
+
+def _checked(name: Any, value: Any) -> float | Tensor:
+    if not isinstance(name, str) or not name:
+        raise ArgumentTypeError(f"log needs names that are text, but got {name!r}")
+    if name in RESERVED_NAMES:
+        raise ArgumentError(f"cannot log {name!r}: a built-in column has that name; try {'my_' + name!r}")
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        real = not value.is_complex() if isinstance(value, Tensor) else value.dtype.kind in "biuf"
+        if real and all(size == 1 for size in value.shape):
+            return float(value.item()) if isinstance(value, np.ndarray) or value.is_cpu else value
+        raise ArgumentError(
+            f"cannot log {name!r}: it has shape {tuple(value.shape)} and dtype {value.dtype}, "
+            "not one real number; reduce it first, as with .mean()"
+        )
+    if isinstance(value, numbers.Real | np.bool_):
+        return float(value)
+    advice = "; use log_text for text" if isinstance(value, str) else ""
+    raise ArgumentTypeError(f"cannot log {name!r}: {value!r:.60} is not a number{advice}")
+
+
+def _log_tensor(recorder: Recorder, name: str, tensor: Tensor) -> None:
+    if not recorder.capturing:
+        later = recorder.reader.read(tensor)
+        recorder.when_read([later], lambda stretch: stretch.logs.append((name, (later.values or [])[0])))
+
+
+def _log(recorder: Recorder, name: str, value: float | Tensor) -> None:
+    if isinstance(value, Tensor):
+        # Another thread's tensor waits for the recorder's, and must keep its value until then.
+        kept = value if recorder.thread == get_ident() else value.detach().clone()
+        recorder.post(lambda: _log_tensor(recorder, name, kept))
+    elif recorder.thread == get_ident():
+        recorder.stretch.logs.append((name, value))
+    else:
+        recorder.post(lambda: recorder.stretch.logs.append((name, value)))
+
+
+@uncompiled
+def log(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+    """Attach numbers or one-element tensors to the current step. Outside a profile it does nothing.
+
+    A tensor is read later, without waiting for the device, and keeps the value that it has now.
+
+        nbtrain.log(accuracy=correct.mean())
+        nbtrain.log({"val/loss": 0.42})
+    """
+    if is_dynamo_compiling() or not active.recorders:
+        return
+    if values is not None:
+        if not isinstance(values, Mapping):
+            raise ArgumentTypeError(f"log takes a dict or keywords, as in log(loss=0.5), not {values!r:.60}")
+        named = {**values, **named}
+    dynamo = set_dynamo(None)
+    try:
+        checked = [(name, _checked(name, value)) for name, value in named.items()]
+        for recorder in active.recorders:
+            for name, value in checked:
+                _log(recorder, name, value)
+            if recorder.thread == get_ident():
+                recorder.idle()
+    finally:
+        set_dynamo(dynamo)

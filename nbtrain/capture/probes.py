@@ -1,0 +1,40 @@
+"""The list of probes, and installing and removing them together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from nbtrain.capture.backwards import BackwardProbe
+from nbtrain.capture.fetches import FetchProbe
+from nbtrain.capture.forwards import ForwardProbe
+from nbtrain.capture.gradients import GradientProbe
+from nbtrain.capture.probe import Probe
+from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.scalers import ScalerProbe
+from nbtrain.capture.updates import UpdateProbe
+
+# A probe may use those before it, through `recorder.probes`.
+PROBES: list[type[Probe]] = [
+    FetchProbe,
+    ForwardProbe,
+    BackwardProbe,
+    GradientProbe,
+    UpdateProbe,
+    ScalerProbe,
+]
+
+
+@contextlib.contextmanager
+def installed(recorder: Recorder) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind in PROBES:
+            probe = kind(recorder)
+            if probe.wanted():
+                recorder.probes[kind] = probe
+                stack.callback(probe.remove)
+                try:
+                    probe.install()
+                except Exception as error:
+                    probe.fail(error)
+        yield

@@ -1,0 +1,356 @@
+"""The recorder: probes tell it when phases begin and end, and it cuts the run into stretches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrain import devices
+from nbtrain.capture import backlog as backlogs
+from nbtrain.capture.backlog import Backlog
+from nbtrain.capture.boundaries import Boundaries
+from nbtrain.capture.labelling import Labeller
+from nbtrain.capture.meters import MemoryOption, Meters
+from nbtrain.capture.preview import open_steps, step_now
+from nbtrain.capture.region_book import RegionBook
+from nbtrain.capture.rows import StepRows
+from nbtrain.capture.sources import NOWHERE, Line, calling_line
+from nbtrain.capture.stretch import OPTIMIZER, OTHER, OVERHEAD, Stretch
+from nbtrain.devices import clock
+from nbtrain.devices.base import Later
+from nbtrain.record.model import RankRecord
+
+_TICK_S = 0.1
+_PATIENCE_S = 1.0  # how long a tick waits for a natural cut
+_LONGEST_STRETCH = 512  # marks, or logged values
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to measure; `profile` documents each."""
+
+    device: str | int | torch.device | None = None
+    sync: bool = False
+    first_step: int = 0
+    grad_norms: bool = True
+    memory: MemoryOption = True
+    modules: bool = False
+    lines: bool = False
+    ops: bool = False
+    find_syncs: bool = False
+
+
+class Recorder:
+    """Belongs to the thread that started it. Other threads may only `post` to it and use `regions`.
+
+    A probe brackets a phase with ``outer = recorder.switch(PHASE, line)`` and
+    ``recorder.leave(outer, line)``, and describes what happened on `recorder.stretch`.
+    """
+
+    def __init__(self, rank: RankRecord, options: Options) -> None:
+        self.rank = rank
+        self.options = options
+        self.thread: int | None = None  # None while not recording
+        self.phase = OTHER
+        self.uses_device = options.sync  # boundaries need a device mark or a wait
+        self.overdue = math.inf  # after this time, `idle` ticks
+        self.capturing = False  # a CUDA graph is being captured: touch no tensor
+        self.stretch = Stretch()
+        self.started = clock.now()
+        self.meters = Meters(rank, options.device, options.memory)
+        self.reader = devices.new_reader()
+        self.rows = StepRows(rank, self.started, options.first_step)
+        self.backlog = Backlog(Labeller(self.rows))
+        self.boundaries = Boundaries(self)
+        self.regions = RegionBook(self)
+        self.probes: dict[type, Any] = {}
+        self.on_cut: list[Callable[[Stretch], None]] = []  # given the stretch that is ending
+        self.on_tick: list[Callable[[], None]] = []  # at most ten times a second
+        self.on_totals: list[Callable[[], None]] = [self.rows.write_gaps, self.regions.write]
+        self.on_device: list[Callable[[], None]] = []  # the measurements moved to another device
+        self.on_recover: Callable[[], None] | None = None
+        self.blamed = (0, OTHER)  # an exception's id, and its phase
+        self.lapped = False  # memory was read at the end of the latest phase
+        self._posted: deque[Callable[[], None]] = deque()
+        self._next_tick = self._next_totals = 0.0
+        self._lost_timeline = False
+
+    def start(self) -> None:
+        self.meters.start()
+        devices.synchronize_all()
+        self._find_timeline()
+        self.started = self.rows.started = self.stretch.start = clock.now()
+        self._next_tick, self._next_totals = self.started + _TICK_S, self.started + 1.0
+        self.overdue = self._next_tick + _PATIENCE_S
+        self.stretch.lead_in = True
+        self.rank.open_steps = lambda: open_steps(self.backlog, self.stretch)
+        self.thread = threading.get_ident()
+        self.switch(OTHER)
+
+    @property
+    def step(self) -> int:
+        """The number of the step under way. It is worked out when asked for, so keep it off hot paths."""
+        return step_now(self.backlog, self.stretch, counted=self.boundaries.step_is_counted)
+
+    def switch(self, phase: int, line: Line = NOWHERE) -> int:
+        """Begin a phase, and return the one that it interrupts."""
+        mark = self.device_mark() if self.uses_device else None
+        self.stretch.marks.append((phase, clock.now(), mark, line))
+        outer, self.phase = self.phase, phase
+        self.lapped = False
+        return outer
+
+    def leave(self, outer: int, line: Line = NOWHERE) -> None:
+        """Go back to the phase that was interrupted."""
+        self.switch(outer, line)
+        if len(self.stretch.marks) > _LONGEST_STRETCH:
+            self.relieve()
+
+    def cut(self, line: Line = NOWHERE) -> Stretch:
+        """End the stretch and begin another. The phase is `overhead` until the caller switches."""
+        self.switch(OVERHEAD, line)
+        ended, fresh = self.stretch, Stretch()
+        fresh.marks.append(ended.marks[-1])
+        fresh.start = ended.marks[-1][1]
+        if ended.dropped:
+            fresh.dropped = ended.marks[-1][2] is None
+        self.lap_memory()
+        if self.meters.others:
+            ended.logs += self.meters.lap_others()
+        while self._posted:
+            self._posted.popleft()()
+        for listener in self.on_cut:
+            listener(ended)
+        self.stretch = fresh
+        self.backlog.stretches.append(ended)
+        if fresh.start >= self._next_tick or self.backlog.unread_marks > backlogs.MOST_MARKS // 2:
+            self.tick()
+        elif self.backlog.timeline is None:
+            self.backlog.advance()
+        return fresh
+
+    def relieve(self) -> None:
+        """Cut without ending the batch, so that a long stretch stays small and the view stays fresh."""
+        phase, ended = self.phase, self.stretch
+        ended.unfinished = not (ended.lead_in or ended.spent)
+        line = ended.marks[-1][3]
+        fresh = self.cut(line)
+        fresh.lead_in, fresh.spent = ended.lead_in, ended.spent
+        self.switch(phase, line)
+
+    def idle(self) -> None:
+        """Called from outside the phases, so that a loop with no steps is kept up too."""
+        stretch = self.stretch
+        long = len(stretch.logs) + len(stretch.waiting) > _LONGEST_STRETCH
+        if self.phase == OTHER and (long or clock.now() > self.overdue):
+            self.relieve()
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Book the block's time as `overhead`."""
+        if self.thread != threading.get_ident():
+            yield
+            return
+        outer = self.switch(OVERHEAD, calling_line(1))
+        try:
+            yield
+        finally:
+            self.leave(outer)
+
+    def recover(self) -> None:
+        """An optimizer's hooks are not told when its step raises, so the next phase checks."""
+        if self.phase == OPTIMIZER and self.on_recover is not None:
+            self.on_recover()
+
+    def blame(self, error: BaseException) -> None:
+        """Remember the innermost phase that an exception passed through."""
+        if self.blamed[0] != id(error):
+            self.blamed = (id(error), self.phase)
+
+    def lap_memory(self) -> None:
+        reading = self.meters.lap()
+        if reading is not None:
+            self.stretch.fold(reading)
+
+    def post(self, action: Callable[[], None]) -> None:
+        """Run `action` on the recorder's thread: now if this is it, else at the next cut."""
+        if self.thread == threading.get_ident():
+            action()
+        else:
+            self._posted.append(action)
+
+    def attach(self, table: str, **columns: Any) -> None:
+        """Add a row to a table that has a `step` column, which is filled in once the step is known."""
+        self.post(lambda: self.stretch.rows.append((table, columns)))
+
+    def count(self, column: str, amount: float = 0.0) -> None:
+        """Add to the step's `gc_ms` or `compiles`. From the first call on, the column reads 0 by default."""
+        self.rows.counted.setdefault(column, 0.0)
+        if amount:
+            counts = self.stretch.counts
+            counts[column] = counts.get(column, 0.0) + amount
+
+    def when_read(self, laters: Sequence[Later], callback: Callable[[Stretch], None]) -> None:
+        """Call back with the current stretch once the values have arrived. Callbacks keep their order."""
+        stretch = self.stretch
+        if stretch.callbacks or self.backlog.stretches or any(later.values is None for later in laters):
+            stretch.waiting += laters
+            stretch.callbacks.append(callback)
+        else:
+            callback(stretch)
+
+    def device_mark(self) -> Any | None:
+        """A mark on the device's timeline, which the caller hands to `backlog.release` when done with it."""
+        backlog = self.backlog
+        try:
+            if self.options.sync:
+                self.meters.device.synchronize()
+            if backlog.timeline is None:
+                return None
+            mark = backlog.timeline.mark()
+        except Exception as error:
+            self._lose_timeline(error)
+            return None
+        self.capturing = mark is None
+        if mark is None:
+            return None
+        backlog.unread_marks += 1
+        if backlog.unread_marks > backlogs.MOST_MARKS:
+            backlog.release(mark)
+            self.stretch.dropped = True
+            self.rank.note("The device fell far behind the host, so some of its timings were dropped.")
+            return None
+        return mark
+
+    def see(self, device: torch.device) -> None:
+        """A model is about to run on `device`."""
+        if self.meters.wants(device):
+            self._move(device)
+        else:
+            self.meters.also_watch(device)
+
+    def follow_cuda(self) -> None:
+        """Start using CUDA's clock and allocator if the user's code has started CUDA since."""
+        meters = self.meters
+        if self.backlog.timeline is None and devices.cuda_started():
+            if not meters.settled and meters.device.torch_device.type != "cuda":
+                self._move(devices.resolve(None).torch_device)
+            elif meters.device.torch_device.type == "cuda" and not self._lost_timeline:
+                self._find_timeline()
+
+    def tick(self) -> None:
+        """Collect what the device has finished, and let the views catch up."""
+        self.follow_cuda()
+        self.collect()
+        now = clock.now()
+        age = now - self.started
+        self.rank.state["wall_ms"] = age * 1e3
+        self.meters.publish()
+        if now >= self._next_totals:
+            # Totals are saved whole each time, so they come less often as the run grows old.
+            self._next_totals = now + max(1.0, age / 50)
+            self.write_totals()
+        for listener in self.on_tick:
+            listener()
+        self._next_tick = clock.now() + _TICK_S
+        self.overdue = self._next_tick + _PATIENCE_S
+
+    def collect(self, *, wait: bool = False) -> None:
+        try:
+            if wait:
+                self.reader.drain()
+            else:
+                self.reader.poll()
+            self.regions.collect()
+            self.backlog.advance()
+        except Exception as error:
+            self._lose_timeline(error)
+
+    def write_totals(self) -> None:
+        for listener in self.on_totals:
+            listener()
+
+    def finish(self, *, wait: bool = True) -> None:
+        """End the last step and settle the tables. Without `wait`, the device is not touched again."""
+        self.thread = None
+        state = self.rank.state
+        try:
+            if wait:
+                self.follow_cuda()
+                self._wait()
+            state["wall_ms"] = (clock.now() - self.started) * 1e3
+            self._end_last_stretch()
+            if wait:
+                self.collect(wait=True)
+            self.backlog.advance(give_up=True)
+            self.backlog.labeller.finish()
+            self._place_steps()
+            self.write_totals()
+        finally:
+            self.rank.open_steps = list
+            self.regions.close()
+            self.meters.close()
+
+    def _wait(self) -> None:
+        try:
+            if self.phase != OTHER:
+                self.switch(OTHER)
+            devices.synchronize_all()
+        except Exception as error:
+            self._lose_timeline(error)
+
+    def _end_last_stretch(self) -> None:
+        # The mark of the final gap ends it: the last step ends with its last phase.
+        if not self.lapped:
+            self.lap_memory()
+        while self._posted:
+            self._posted.popleft()()
+        self.backlog.stretches.append(self.stretch)
+
+    def _place_steps(self) -> None:
+        state, rows = self.rank.state, self.rows
+        if rows.first_start_s is not None:
+            state["before_ms"] = rows.first_start_s * 1e3
+            state["after_ms"] = max(state["wall_ms"] - state["before_ms"] - rows.total_ms, 0.0)
+
+    def _move(self, device: torch.device) -> None:
+        if self.backlog.timeline is not None:
+            # Marks on two cards cannot be compared, and these are from before any model ran.
+            self._forget_marks()
+        self.meters.move(device)
+        self.stretch.peak = self.stretch.end = self.stretch.reserved = None
+        if len(self.rank["steps"]):
+            self.rank.note(f"The model moved to {device}; the steps before that were measured on the host.")
+        self._find_timeline()
+        for listener in self.on_device:
+            listener()
+
+    def _find_timeline(self) -> None:
+        device = self.meters.device
+        in_use = device.torch_device.type != "cuda" or devices.cuda_started()
+        self.backlog.timeline = device.timeline() if in_use else None
+        self.uses_device = self.options.sync or self.backlog.timeline is not None
+        self.rank.state["time_source"] = "host clock" if self.backlog.timeline is None else "CUDA events"
+        self.rank.state["device"] = device.describe()
+
+    def _forget_marks(self) -> None:
+        for stretch in (*self.backlog.stretches, self.stretch):
+            stretch.marks = [(phase, time, None, line) for phase, time, _, line in stretch.marks]
+        self.regions.forget_marks()
+        self.backlog.timeline, self.backlog.unread_marks, self.capturing = None, 0, False
+
+    def _lose_timeline(self, error: Exception) -> None:
+        # Most often this is the user's own asynchronous CUDA error, which their next call raises again.
+        self._forget_marks()
+        self.backlog.advance(give_up=True)
+        if not self._lost_timeline:
+            self._lost_timeline = True
+            message = f"Reading the device failed ({error!r}), so later times are the host's."
+            self.rank.note(message, warn=True)

@@ -1,0 +1,73 @@
+"""`region`: a name for a part of the user's code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
+
+from nbtrain.capture import active
+from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.errors import ArgumentTypeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class region:
+    """Name a part of the code, as a context manager or a decorator. Regions nest.
+
+    Outside a profile it does nothing, so it can stay in library code. `memory=True` also records the
+    region's own peak.
+
+        with nbtrain.region("augment"):
+            x = augment(x)
+    """
+
+    __slots__ = ("_memory", "_name")
+
+    @uncompiled
+    def __init__(self, name: str, *, memory: bool = False) -> None:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f'a region needs a name, as in region("augment"), but got {name!r}')
+        self._name = name
+        self._memory = memory
+
+    @uncompiled
+    def __enter__(self) -> None:
+        if not is_dynamo_compiling() and active.recorders:
+            dynamo = set_dynamo(None)
+            try:
+                for recorder in active.recorders:
+                    recorder.regions.enter(self, self._name, self._memory)
+            finally:
+                if dynamo is not None:
+                    set_dynamo(dynamo)
+
+    @uncompiled
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not is_dynamo_compiling() and active.recorders:
+            dynamo = set_dynamo(None)
+            try:
+                for recorder in active.recorders:
+                    recorder.regions.exit(self)
+            finally:
+                if dynamo is not None:
+                    set_dynamo(dynamo)
+
+    def __call__(self, fn: F) -> F:
+        name, memory = self._name, self._memory
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with region(name, memory=memory):
+                return await fn(*args, **kwargs)
+
+        @uncompiled
+        def called(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with region(name, memory=memory):
+                return fn(*args, **kwargs)
+
+        return cast(F, functools.wraps(fn)(awaited if inspect.iscoroutinefunction(fn) else called))

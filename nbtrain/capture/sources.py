@@ -1,0 +1,78 @@
+"""Finds the user's source line, and names it as the user would."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+Line = tuple[str, int]  # file name, line number
+NOWHERE: Line = ("", 0)
+
+_LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, Path(__file__).parent))
+_LONGEST_CODE = 160
+_is_plumbing: dict[str, bool] = {}
+_labels: dict[str, str] = {}
+
+
+def is_plumbing(filename: str) -> bool:
+    """Whether the file only stands between the user's line and a probe."""
+    known = _is_plumbing.get(filename)
+    if known is None:
+        known = _is_plumbing[filename] = (
+            filename.startswith(_LIBRARIES)
+            or filename == contextlib.__file__
+            or Path(filename).parent.name == "tqdm"
+        )
+    return known
+
+
+def calling_line(skip: int = 2) -> Line:
+    """The innermost line outside torch and nbtrain, at least `skip` frames up."""
+    frame: FrameType | None = sys._getframe(skip)
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if not (_is_plumbing.get(filename) or is_plumbing(filename)):
+            return filename, frame.f_lineno or 0
+        frame = frame.f_back
+    return NOWHERE
+
+
+def remember_labels(labels: Mapping[str, str]) -> None:
+    """Give files their labels, for cells that this process's shell did not run."""
+    _labels.update(labels)
+
+
+def label_of(filename: str) -> str:
+    """ "cell 3" for a notebook's cell, "transformers/trainer.py" for a library, else the file's name."""
+    if filename in _labels:
+        return _labels[filename]
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    # IPython keeps the cells' numbers in this private map; without it the file's name will do.
+    number = getattr(compiler, "_filename_map", {}).get(filename)
+    if number is not None:
+        return f"cell {number}"
+    path = Path(filename)
+    if filename.startswith("<ipython-input-"):
+        return f"cell {filename.split('-')[2]}"
+    if path.parent.name.startswith(("ipykernel_", "ipython-input-")):
+        return "an earlier cell"
+    for packages in ("site-packages", "dist-packages"):
+        if packages in path.parts:
+            return "/".join(path.parts[path.parts.index(packages) + 1 :])
+    return path.name
+
+
+def code_of(line: Line) -> str:
+    return linecache.getline(*line).strip()[:_LONGEST_CODE]
+
+
+def describe(line: Line) -> str:
+    """For example "cell 3, line 7"."""
+    return f"{label_of(line[0])}, line {line[1]}"

@@ -1,0 +1,262 @@
+"""The `optimizer` phase, and each update's loss, gradient norm and learning rate."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbtrain.capture import labelling
+from nbtrain.capture.backwards import BackwardProbe, first_value
+from nbtrain.capture.forwards import ForwardProbe
+from nbtrain.capture.gradients import GradientProbe, Layers, Norms
+from nbtrain.capture.probe import Probe
+from nbtrain.capture.ratios import WeightSample
+from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.sources import Line, calling_line
+from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER, OVERHEAD, Stretch, Update
+from nbtrain.devices import clock
+from nbtrain.devices.base import Later
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+# Update-to-weight ratios may take about this share of the run's time.
+_RATIO_BUDGET = 1 / 400
+# Steps at least this long get a second look at memory, so that the last one's peak ends with it.
+_SLOW_STEP_S = 0.002
+
+
+def _steps_on_stack() -> int:
+    frame: FrameType | None = sys._getframe(1)
+    count = 0
+    while frame is not None:
+        count += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    return count
+
+
+class _Underway:
+    """One update, from the start of `step()` until its values have arrived."""
+
+    norms: Norms | None = None
+    layers: Layers | None = None
+    weights: WeightSample | None = None
+    sampled = False
+    skipped = False
+    found_inf: Later | None = None
+    evaluations = 0
+
+    def __init__(self, slot: int, outer: int, line: Line, rates: list[Any]) -> None:
+        self.slot, self.outer, self.line, self.rates = slot, outer, line, rates
+
+
+class UpdateProbe(Probe):
+    title = "Timing of optimizer steps"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._backward: BackwardProbe = recorder.probes[BackwardProbe]
+        self._gradients: GradientProbe = recorder.probes[GradientProbe]
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._underway: _Underway | None = None
+        self._depth = 0
+        self._closure_call = self.around(self._before_closure, self._after_closure)
+        # Set by other probes: called with each optimizer and its slot, just before and after it steps.
+        self.on_begin: list[Callable[[Optimizer, int], None]] = []
+        self.on_end: list[Callable[[Optimizer, int], None]] = []
+
+    def install(self) -> None:
+        self.undo(register_optimizer_step_pre_hook(self.guarded(self._before_step)).remove)
+        self.undo(register_optimizer_step_post_hook(self.guarded(self._after_step)).remove)
+        self.wrap(Optimizer, "zero_grad", self.enter, self.leave)
+        self._backward.on_end.append(self._after_backward)
+        self.recorder.on_recover = self._recover
+
+    def enter(self, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
+        """Begin optimizer work that is not an update."""
+        if self.recorder.phase != OTHER:
+            return None
+        line = calling_line(4)
+        return self.recorder.switch(OPTIMIZER, line), line
+
+    def leave(self, token: tuple[int, Line], result: Any, error: BaseException | None) -> None:
+        self.recorder.leave(*token)
+
+    def skip(self, optimizer: Optimizer) -> None:
+        """The loss scaler did not call `optimizer.step()`."""
+        update = self._begin(optimizer, calling_line())
+        update.skipped = True
+        self._measure(optimizer, update)
+        self._end(update)
+
+    def _slot(self, optimizer: Optimizer) -> int:
+        """Optimizers are numbered as they first step. One that replaces a dead one takes its number."""
+        free = None
+        for slot, reference in enumerate(self._optimizers):
+            known = reference()
+            if known is optimizer:
+                return slot
+            if known is None and free is None:
+                free = slot
+        names = self.recorder.rank.state.setdefault("optimizers", [])
+        if free is None:
+            free = len(self._optimizers)
+        self._optimizers[free : free + 1] = [weakref.ref(optimizer)]
+        names[free : free + 1] = [type(optimizer).__name__]
+        return free
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if recorder.thread != get_ident() or recorder.phase in (BACKWARD, DATA):
+            return None
+        if self._depth:
+            # A subclass calling `super().step()`, or a wrapper around another optimizer.
+            if _steps_on_stack() > 1:
+                self._depth += 1
+                return None
+            self._abandon()
+        update = self._underway = self._begin(optimizer, calling_line(4))
+        self._depth = 1
+        for listener in self.on_begin:
+            listener(optimizer, update.slot)
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._measure(optimizer, update)
+            recorder.switch(OPTIMIZER)
+            return None
+        recorder.switch(OPTIMIZER)
+        observed = functools.partial(self._closure_call, closure)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": observed}
+        return (args[0], observed, *args[2:]), kwargs
+
+    def _before_closure(self, *args: Any, **kwargs: Any) -> _Underway | None:
+        if self._underway is not None:
+            self._backward.muted = self._underway.evaluations > 0
+        return self._underway
+
+    def _after_closure(self, update: _Underway, result: Any, error: BaseException | None) -> None:
+        self._backward.muted = False
+        update.evaluations += 1
+        optimizer = self._optimizers[update.slot]()
+        if update.evaluations == 1 and error is None and optimizer is not None:
+            self.recorder.switch(OVERHEAD)
+            self._measure(optimizer, update)
+            self.recorder.switch(OPTIMIZER)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        recorder = self.recorder
+        if not self._depth or recorder.thread != get_ident() or recorder.phase in (BACKWARD, DATA):
+            return
+        self._depth -= 1
+        update = self._underway
+        if not self._depth and update is not None:
+            self._underway = None
+            for listener in self.on_end:
+                listener(optimizer, update.slot)
+            self._end(update)
+
+    def _recover(self) -> None:
+        if self._depth and not _steps_on_stack():
+            self._abandon()
+
+    def _abandon(self) -> None:
+        """`step()` raised, and the user's code carried on."""
+        update, self._underway, self._depth = self._underway, None, 0
+        if update is not None:
+            self.recorder.when_read([], lambda stretch: self._backward.take_loss())  # type: ignore[arg-type]
+            self.recorder.switch(update.outer)
+
+    def _begin(self, optimizer: Optimizer, line: Line) -> _Underway:
+        recorder = self.recorder
+        slot, outer = self._slot(optimizer), recorder.phase
+        recorder.boundaries.before_update(slot, line)
+        recorder.switch(OVERHEAD, line)
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        return _Underway(slot, outer, line, rates)
+
+    def _measure(self, optimizer: Optimizer, update: _Underway) -> None:
+        recorder, gradients = self.recorder, self._gradients
+        if recorder.capturing:
+            update.rates = []
+            return
+        read = recorder.reader.read
+        update.rates = [read(rate) if isinstance(rate, Tensor) else rate for rate in update.rates]
+        # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
+        attributes = vars(optimizer)
+        if isinstance(found_inf := attributes.get("found_inf"), Tensor):
+            update.found_inf = read(found_inf)
+        if update.slot == 0 and gradients.clip_norm is not None:
+            recorder.rank.state["clip_norm"] = gradients.clip_norm
+        gradients.clip_norm = None
+        if not (recorder.options.grad_norms and gradients.on):
+            return
+        try:
+            scale = attributes.get("grad_scale")
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            update.norms = gradients.measure(parameters, read(scale) if isinstance(scale, Tensor) else None)
+            update.layers = gradients.layers(update.slot, parameters)
+            update.sampled = update.layers.is_due()
+            if update.sampled and not update.skipped and (began := clock.now()) >= update.layers.next_ratios:
+                update.weights = WeightSample(parameters)
+                # Finishing costs about twice as much as beginning.
+                update.layers.next_ratios = began + 3 * (clock.now() - began) / _RATIO_BUDGET
+        except Exception as error:
+            update.norms = update.weights = None
+            gradients.fail(error)
+
+    def _end(self, update: _Underway) -> None:
+        recorder = self.recorder
+        recorder.switch(OVERHEAD)
+        laters = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
+        if update.norms is not None:
+            laters += update.norms.laters()
+        if update.weights is not None:
+            laters += update.weights.finish(recorder.reader)
+        recorder.when_read(laters, lambda stretch: self._arrived(stretch, update))
+        slow = clock.now() - recorder.stretch.start > _SLOW_STEP_S
+        if slow:
+            recorder.lap_memory()
+        recorder.leave(update.outer, update.line)
+        recorder.lapped = slow
+
+    def _arrived(self, stretch: Stretch, update: _Underway) -> None:
+        skipped = update.skipped or (update.found_inf is not None and first_value(update.found_inf) != 0)
+        rates = [
+            first_value(rate) if hasattr(rate, "values") else float(rate)
+            for rate in update.rates
+            if rate is not None
+        ]
+        total, layers = None, update.layers
+        if update.norms is not None and layers is not None:
+            total, each = self._gradients.total(update.norms)
+            if layers.idle:
+                layers.idle = {key: name for key, name in layers.idle.items() if not each.get(key)}
+            first_bad = total is not None and not (math.isfinite(total) or skipped or layers.seen_non_finite)
+            layers.seen_non_finite |= first_bad
+            if update.sampled or first_bad:
+                ratios = None if update.weights is None or skipped else update.weights.by_parameter()
+                self._gradients.keep(stretch, layers, each, ratios)
+        stretch.updates.append(Update(update.slot, self._backward.take_loss(), total, rates, skipped))
+
+    def _after_backward(self) -> None:
+        """Until an optimizer shows itself, each backward is a step, and the norm is that of the models."""
+        recorder, gradients = self.recorder, self._gradients
+        if recorder.boundaries.shown < labelling.UPDATE and recorder.options.grad_norms and gradients.on:
+            recorder.switch(OVERHEAD)
+            models = recorder.probes[ForwardProbe].models
+            parameters = {id(parameter): parameter for model in models for parameter in model.parameters()}
+            norms = gradients.measure(parameters.values(), gradients.scale)
+
+            def arrived(stretch: Stretch) -> None:
+                stretch.grad_norm = gradients.total(norms)[0]
+
+            recorder.when_read(norms.laters(), arrived)

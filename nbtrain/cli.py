@@ -1,0 +1,111 @@
+"""The `nbtrain` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbtrain.errors import ArgumentError, NbtrainError
+from nbtrain.session.flags import add_profile_flags, profile_arguments
+from nbtrain.version import __version__
+
+
+def _run(flags: argparse.Namespace) -> int:
+    from nbtrain.distributed import is_main
+    from nbtrain.session.profiling import profile
+    from nbtrain.session.scripts import Script
+
+    script = Script(flags.script, flags.args)
+    if flags.html and not Path(flags.html).expanduser().parent.is_dir():
+        raise ArgumentError(f"--html {flags.html}: its folder does not exist; create it first")
+    with contextlib.ExitStack() as after:
+        profiling = profile(**{"name": script.path.name, **profile_arguments(flags)})
+        run = profiling.__enter__()
+        if flags.html and is_main():
+            after.callback(run.to_html, flags.html)
+        error = script.execute()
+        profiling.__exit__(None if error is None else type(error), error, None)
+    return script.exit_code(error)
+
+
+def _report(flags: argparse.Namespace) -> int:
+    from nbtrain.session.run import load
+
+    run = load(flags.path)
+    print(run)
+    for path, write in ((flags.html, run.to_html), (flags.trace, run.to_trace)):
+        if path:
+            print(f"Wrote {write(path)}")
+    return 0
+
+
+def _compare(flags: argparse.Namespace) -> int:
+    from nbtrain.session.comparing import compare
+
+    comparison = compare(flags.a, flags.b)
+    print(comparison)
+    if flags.max_slowdown is not None and comparison.exceeds(flags.max_slowdown):
+        print(
+            f"nbtrain: {flags.b} is more than {flags.max_slowdown:g}% slower than {flags.a}", file=sys.stderr
+        )
+        return 1
+    return 0
+
+
+def _selftest(flags: argparse.Namespace) -> int:
+    from nbtrain import selftest
+
+    return selftest.main(flags.device)
+
+
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text.removesuffix("%"))) < float("inf"):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage; pass 5 for 5%")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbtrain", description="Profile PyTorch training.")
+    parser.add_argument("--version", action="version", version=f"nbtrain {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="profile a script", allow_abbrev=False)
+    add_profile_flags(run)
+    run.add_argument("--html", metavar="FILE", help="also write the report as a page")
+    run.add_argument("script")
+    run.add_argument("args", nargs=argparse.REMAINDER, default=[], help="passed to the script")
+    run.set_defaults(command=_run)
+
+    report = commands.add_parser("report", help="print the report of a saved run", allow_abbrev=False)
+    report.add_argument("path", help="a run's folder, or a --save folder for its newest run")
+    report.add_argument("--html", metavar="FILE", help="also write it as a page")
+    report.add_argument("--trace", metavar="FILE", help="also write a trace for Perfetto")
+    report.set_defaults(command=_report)
+
+    compare = commands.add_parser("compare", help="compare two saved runs", allow_abbrev=False)
+    compare.add_argument("a", help="the baseline")
+    compare.add_argument("b", help="the candidate")
+    compare.add_argument(
+        "--max-slowdown", type=_percent, metavar="PCT", help="exit with 1 if B is slower than this"
+    )
+    compare.set_defaults(command=_compare)
+
+    selftest = commands.add_parser(
+        "selftest", help="check this device against known answers", allow_abbrev=False
+    )
+    selftest.add_argument("--device", help="by default, the best one here")
+    selftest.set_defaults(command=_selftest)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _parser().parse_args(argv)
+    try:
+        return int(flags.command(flags))
+    except NbtrainError as error:
+        print(f"nbtrain: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,109 @@
+"""`%%gputime` and `%gputime`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import textwrap
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+
+from nbtrain.errors import NbtrainError
+from nbtrain.notebook.cells import AwaitCellMagic, Cell
+from nbtrain.notebook.flags import Flags, variable_name
+from nbtrain.session.flags import add_profile_flags, profile_arguments
+
+
+def _parser() -> Flags:
+    parser = Flags("%%gputime")
+    parser.add_argument("-o", dest="output", type=variable_name, metavar="NAME", help="store the Run")
+    parser.add_argument("--config", metavar="EXPR", help="a variable that holds the hyperparameters")
+    add_profile_flags(parser)
+    return parser
+
+
+def _arguments(flags: argparse.Namespace, namespace: dict[str, Any]) -> dict[str, Any]:
+    arguments = profile_arguments(flags)
+    if flags.config is not None:
+        try:
+            arguments["config"] = eval(flags.config, namespace)
+        except Exception as error:
+            raise UsageError(f"--config {flags.config}: {error}; define it in an earlier cell") from None
+    return arguments
+
+
+def _flags_only(shell: Any, line: str) -> argparse.Namespace:
+    parser = _parser()
+    # A cell's code is not on this line, so `{folder}` and `$name` can be filled in as in other magics.
+    flags, rest = parser.split(shell.var_expand(line))
+    if rest and not rest.startswith("#"):
+        parser.error(f"{rest!r} is not a flag; put code on the next line, and a name after --name")
+    return flags
+
+
+def profile_options(line: str) -> dict[str, Any]:
+    """The arguments of `profile` that the flags after `%%gputime` set."""
+    from IPython import get_ipython
+
+    shell: Any = get_ipython()
+    return _arguments(_flags_only(shell, line), shell.user_ns)
+
+
+@magics_class
+class GpuTimeMagics(Magics):
+    shell: Any
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def gputime(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run the code once, and show where its time and memory go.
+
+        %%gputime [flags]
+        for x, y in loader: ...
+
+        %gputime [flags] train(model)
+        """
+        __tracebackhide__ = True
+        if cell is None:
+            flags, statement = _parser().split(line)
+            if not statement:
+                raise UsageError("%gputime needs code on its line; for a whole cell, write %%gputime")
+            code = Cell(self.shell, statement)
+            if code.awaits:
+                raise UsageError("%gputime cannot await; write %%gputime on the cell's first line")
+        else:
+            flags = _flags_only(self.shell, line)
+            code = Cell(self.shell, cell, header=f"%%gputime {line}")
+            if code.awaits:
+                return self._run_async(code, flags)
+        with self._profiling(flags):
+            return code.run(local_ns if cell is None else None)
+
+    async def _run_async(self, code: Cell, flags: argparse.Namespace) -> Any:
+        __tracebackhide__ = True
+        with self._profiling(flags):
+            return await code.run_async()
+
+    def _profiling(self, flags: argparse.Namespace) -> contextlib.ExitStack:
+        from nbtrain.session.profiling import profile
+
+        arguments = {"name": flags.output, **_arguments(flags, self.shell.user_ns)}
+        stack = contextlib.ExitStack()
+        try:
+            run = stack.enter_context(profile(**arguments))
+        except NbtrainError as error:
+            raise UsageError(str(error)) from None
+        if flags.output:
+            self.shell.user_ns[flags.output] = run
+        return stack
+
+
+def register(shell: Any) -> None:
+    method = GpuTimeMagics.gputime
+    if "options:" not in (method.__doc__ or ""):
+        method.__doc__ = f"{method.__doc__}\n{textwrap.indent(_parser().format_help(), ' ' * 8)}"
+    shell.register_magics(GpuTimeMagics)
+    AwaitCellMagic(shell, "gputime").register()

@@ -1,0 +1,36 @@
+"""What a run says about the exception that ended it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from nbtrain.capture.recorder import Recorder
+from nbtrain.record.schema import PHASES
+from nbtrain.record.state import ErrorInfo, Status
+
+_LONGEST_MESSAGE = 2000
+
+
+def status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
+        return "finished"
+    # Interrupting a cell that awaits cancels its task.
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", KeyboardInterrupt)
+    return "interrupted" if isinstance(error, KeyboardInterrupt | cancelled) else "failed"
+
+
+def describe_failure(recorder: Recorder, error: BaseException) -> ErrorInfo:
+    """Call it before the recorder finishes. Whatever cannot be found out is left out."""
+    info = ErrorInfo(type=type(error).__name__)
+    with contextlib.suppress(Exception):
+        blamed, phase = recorder.blamed
+        info["phase"] = PHASES[phase if blamed == id(error) else recorder.phase]
+        info["step"] = recorder.step if recorder.boundaries.has_begun else None
+        info["message"] = str(error)[:_LONGEST_MESSAGE]
+        from nbtrain.memory.holding import is_out_of_memory, largest_holders
+
+        if is_out_of_memory(error):
+            info["out_of_memory"] = True
+            info["holders"] = largest_holders(error)
+    return info

@@ -1,0 +1,52 @@
+"""The flags that mirror `profile`'s arguments, shared by `%%gputime` and `nbtrain run`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+_SWITCHES = {
+    "sync": "wait for the device at every phase and region",
+    "modules": "time, parameters and saved activations for each module",
+    "lines": "time and memory for each source line",
+    "ops": "the top operators and kernels",
+    "find_syncs": "hidden waits for the device, by source line",
+}
+_OFF_SWITCHES = {
+    "live": "show nothing while it runs",
+    "report": "show nothing at the end",
+    "grad_norms": "do not record gradient norms",
+    "memory": "do not measure memory",
+}
+_NAMES = {"name", "device", "save", "tensorboard", "first_step", *_SWITCHES, *_OFF_SWITCHES}
+_WORDS = {"true": True, "on": True, "false": False, "off": False}
+
+
+def _choice(text: str) -> bool | str:
+    return _WORDS.get(text.lower(), text)
+
+
+def _device(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def add_profile_flags(parser: argparse.ArgumentParser) -> None:
+    def add(*names: str, **options: Any) -> None:
+        parser.add_argument(*names, default=argparse.SUPPRESS, **options)
+
+    add("--name", help="the run's name")
+    add("--device", type=_device, help="what to measure; by default, where the model is")
+    add("--live", type=_choice, metavar="MODE", help="auto, widget, image, text or off")
+    add("--save", metavar="DIR", help="write the run into a numbered subfolder while it goes")
+    add("--tensorboard", metavar="DIR", help="write TensorBoard events while it goes")
+    add("--first-step", type=int, metavar="N", help="the number of the first step")
+    add("--memory", type=_choice, metavar="MODE", help="on, off, or exact for tensor bytes on the CPU")
+    for name, text in _SWITCHES.items():
+        add(f"--{name.replace('_', '-')}", action="store_true", help=text)
+    for name, text in _OFF_SWITCHES.items():
+        add(f"--no-{name.replace('_', '-')}", dest=name, action="store_false", help=text)
+
+
+def profile_arguments(flags: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `profile` that the flags set."""
+    return {name: value for name, value in vars(flags).items() if name in _NAMES}
