@@ -14,7 +14,6 @@ from nbtrain.version import __version__
 
 if TYPE_CHECKING:
     from nbtrain import distributed, train
-    from nbtrain.analysis.comparison import Comparison
     from nbtrain.analysis.finding import Finding
     from nbtrain.capture.logs import log
     from nbtrain.capture.marks import step, steps
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
     from nbtrain.memory.holding import holders
     from nbtrain.memory.status import memory_status
     from nbtrain.session.benchmark import Benchmark, bench
-    from nbtrain.session.comparing import compare
+    from nbtrain.session.comparing import Comparison, compare
     from nbtrain.session.following import attach
     from nbtrain.session.profiling import profile
     from nbtrain.session.run import Run, last_run, load
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
 
 # Each name is imported when first used, so that `import nbtrain` costs next to nothing.
 _HOMES = {
-    "analysis.comparison": ("Comparison",),
     "analysis.finding": ("Finding",),
     "capture.logs": ("log",),
     "capture.marks": ("step", "steps"),
@@ -51,7 +49,7 @@ _HOMES = {
     "memory.holding": ("holders",),
     "memory.status": ("memory_status",),
     "session.benchmark": ("Benchmark", "bench"),
-    "session.comparing": ("compare",),
+    "session.comparing": ("Comparison", "compare"),
     "session.following": ("attach",),
     "session.profiling": ("profile",),
     "session.run": ("Run", "last_run", "load"),

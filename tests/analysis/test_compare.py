@@ -1,0 +1,145 @@
+"""`compare` as a user calls it."""
+
+import math
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import nbtrain
+from nbtrain.record.writer import save_record
+from nbtrain.session.run import Run
+from tests.records import make_record
+
+
+def run(name="before", steps=200, **options):
+    return Run(make_record(steps, name=name, **options))
+
+
+def test_a_faster_run_is_found_with_the_phase_that_changed():
+    result = nbtrain.compare(run(phases={"data": 21}), run("after", seed=1))
+    assert isinstance(result, nbtrain.Comparison)
+    assert (result.verdict, result.changed_phase) == ("faster", "data")
+    assert result.interval[0] < 2 < result.interval[1]
+    assert result.speedup == pytest.approx(2, rel=0.01)
+    assert "after is faster than before" in repr(result)
+    assert "The largest change is in data" in repr(result)
+
+
+def test_steady_identical_runs_are_the_same():
+    result = nbtrain.compare(run(), run(seed=1))
+    assert (result.verdict, result.changed_phase) == ("same", None)
+    assert list(result.table["name"]) == ["before (A)", "before (B)"]
+
+
+def test_the_tolerance_decides_what_is_a_difference():
+    a, b = run(), run(phases={"forward": 7.2})
+    assert nbtrain.compare(a, b).verdict == "slower"
+    assert nbtrain.compare(a, b, tolerance=0.1).verdict == "same"
+
+
+def test_warmup_and_validation_do_not_count():
+    assert nbtrain.compare(run(), run(warmup=20, eval_ms=500, seed=1)).verdict == "same"
+
+
+def test_different_batch_sizes_are_compared_by_samples_per_second():
+    result = nbtrain.compare(run(noise=0), run(noise=0, batch_size=128, phases={"backward": 30}))
+    assert result.speedup == pytest.approx(2)
+    assert list(result.table["samples_per_second"]) == pytest.approx([1600, 3200])
+    assert "per sample" in repr(result)
+    assert result.plot().axes[0].get_xlabel() == "samples"
+
+
+def test_a_job_counts_the_samples_of_all_its_ranks():
+    assert nbtrain.compare(run(noise=0), run(noise=0, ranks=4)).speedup == pytest.approx(4 * 20 / 21)
+
+
+def test_time_lost_in_bursts_is_not_hidden_by_the_median():
+    result = nbtrain.compare(run(), run(phases={"data": np.where(np.arange(200) % 4 == 3, 81, 1)}))
+    assert (result.verdict, result.changed_phase) == ("slower", "data")
+    assert result.speedup == pytest.approx(0.5, rel=0.03)
+
+
+def test_too_few_steps_are_unclear():
+    result = nbtrain.compare(run(steps=2, warmup=0), run(steps=2, warmup=0, phases={"data": 50}))
+    assert (result.verdict, result.interval) == ("unclear", (0, math.inf))
+    assert "Not enough steps to tell" in repr(result)
+
+
+def test_each_further_run_is_held_against_the_first():
+    result = nbtrain.compare(run(), run("b", seed=1), run("c", phases={"forward": 16}))
+    table = result.table
+    assert list(table["verdict"]) == ["baseline", "same", "slower"]
+    phases = table[[f"{p}_ms" for p in ("data", "forward", "backward", "optimizer", "overhead", "other")]]
+    assert list(phases.sum(axis=1)) == pytest.approx(list(table["step_ms"]))
+    assert result.verdict == "same"
+    assert result.exceeds(40)
+    assert not result.exceeds(60)
+
+
+def test_a_slowdown_that_may_be_noise_exceeds_nothing():
+    wandering = run(phases={"forward": np.repeat([2, 30, 4, 25, 8], 40)})
+    result = nbtrain.compare(run(), wandering)
+    assert result.speedup < 0.95
+    assert not result.exceeds(1)
+
+
+def test_settings_memory_and_losses_are_shown():
+    a = run(config={"lr": 0.1, "model": {"width": 64, "depth": 2}})
+    b = run("after", config={"lr": 0.1, "model": {"width": 128, "depth": 2}}, columns={"peak_bytes": 1.8e9})
+    result = nbtrain.compare(a, b)
+    assert result.differences == {"config.model.width": [64, 128]}
+    assert "1.80 GB (+100%)" in repr(result)
+    assert "exactly the baseline's loss" in repr(result)
+    assert len(result.plot().axes[0].lines) == 2
+    assert "data:image/png" in result._repr_html_()
+
+
+def test_names_and_settings_stay_text():
+    page = nbtrain.compare(run("<b>$x^$"), run(config={"<i>": "<script>"}))._repr_html_()
+    assert not any(tag in page for tag in ("<b>$", "<i>", "<script>"))
+    assert "&lt;script&gt;" in page
+
+
+def test_saved_runs_are_compared_by_path_without_torch(tmp_path):
+    a = save_record(make_record(name=None), tmp_path / "main")
+    b = save_record(make_record(name=None, phases={"data": 11}), tmp_path / "branch")
+    assert list(nbtrain.compare(a, str(b)).table["name"]) == [str(a), str(b)]
+    code = "import nbtrain, sys; print(nbtrain.compare(*sys.argv[1:]).verdict, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, a, b], text=True).split() == [
+        "slower",
+        "False",
+    ]
+
+
+def test_benchmarks_are_compared():
+    slow, quick = (nbtrain.bench(lambda s=s: time.sleep(s), warmup=0, repeat=15) for s in (0.04, 0.001))
+    result = nbtrain.compare(slow, quick)
+    assert result.speedup > 2
+    assert "per call" in repr(result)
+    assert "<img" not in result._repr_html_()
+    with pytest.raises(TypeError, match="both runs and benchmarks"):
+        nbtrain.compare(slow, run())
+    with pytest.raises(nbtrain.NbtrainError, match="no loss"):
+        result.plot()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: nbtrain.compare(run(), 3), "b, of type int"),
+        (lambda: nbtrain.compare(run(), [run(), None]), r"b\[1\], of type NoneType"),
+        (lambda: nbtrain.compare([], run()), "a is an empty list"),
+        (lambda: nbtrain.compare(run(), run(steps=0)), "b has no timed steps"),
+        (lambda: nbtrain.compare(run(), "no/such/run"), "no/such/run"),
+        (lambda: nbtrain.compare(run(), run(), tolerance=3), "tolerance=3.*0.03 for 3%"),
+        (lambda: nbtrain.compare(run(), run(), tolerance=math.nan), "tolerance=nan"),
+        (lambda: nbtrain.compare(run(), run()).exceeds("5%"), "max_slowdown_percent='5%'"),
+        (lambda: nbtrain.compare(run(), run()).exceeds(-1), "max_slowdown_percent=-1"),
+    ],
+)
+def test_bad_input_is_named(call, words):
+    with pytest.raises(nbtrain.NbtrainError, match=words):
+        call()
