@@ -77,6 +77,8 @@ class ForwardProbe(Probe):
         super().__init__(recorder)
         self.models = Models(recorder)
         self.call = self.around(self._begin, self._end)
+        # Set by other probes: called with an outermost module that has parameters, and its arguments.
+        self.on_begin: list[Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]] = []
 
     def install(self) -> None:
         below = vars(nn.Module)[_SLOT]
@@ -99,6 +101,8 @@ class ForwardProbe(Probe):
         if not stretch.fetches and stretch.inputs is None and key is not None:
             stretch.inputs = batch_length(args or kwargs)
         recorder.switch(FORWARD, line)
+        for listener in self.on_begin if key is not None else ():
+            listener(module, args, kwargs)
         return outer, line
 
     def _end(self, token: tuple[int, Line], result: Any, error: BaseException | None) -> None:

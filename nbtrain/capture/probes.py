@@ -6,11 +6,14 @@ import contextlib
 from collections.abc import Iterator
 
 from nbtrain.capture.backwards import BackwardProbe
+from nbtrain.capture.collectives import CollectiveProbe
 from nbtrain.capture.fetches import FetchProbe
 from nbtrain.capture.forwards import ForwardProbe
 from nbtrain.capture.gradients import GradientProbe
+from nbtrain.capture.pauses import PauseProbe
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.replicas import ReplicaProbe
 from nbtrain.capture.scalers import ScalerProbe
 from nbtrain.capture.updates import UpdateProbe
 
@@ -22,6 +25,9 @@ PROBES: list[type[Probe]] = [
     GradientProbe,
     UpdateProbe,
     ScalerProbe,
+    PauseProbe,
+    CollectiveProbe,
+    ReplicaProbe,
 ]
 
 

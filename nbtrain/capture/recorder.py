@@ -72,6 +72,7 @@ class Recorder:
         self.regions = RegionBook(self)
         self.probes: dict[type, Any] = {}
         self.on_cut: list[Callable[[Stretch], None]] = []  # given the stretch that is ending
+        self.on_finish: list[Callable[[Stretch], None]] = []  # given the last stretch, which no cut ends
         self.on_tick: list[Callable[[], None]] = []  # at most ten times a second
         self.on_totals: list[Callable[[], None]] = [self.rows.write_gaps, self.regions.write]
         self.on_device: list[Callable[[], None]] = []  # the measurements moved to another device
@@ -312,6 +313,8 @@ class Recorder:
             self.lap_memory()
         while self._posted:
             self._posted.popleft()()
+        for listener in self.on_finish:
+            listener(self.stretch)
         self.backlog.stretches.append(self.stretch)
 
     def _place_steps(self) -> None:

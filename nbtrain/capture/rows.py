@@ -150,7 +150,7 @@ class StepRows:
     def _times(self, phases: list[float]) -> tuple[float, ...]:
         if self.measures_comm:
             return (sum(phases), *phases)
-        return (sum(phases), *phases[:COMM], NAN, *phases[COMM + 1 :])
+        return (sum(phases), *phases[:COMM], NAN, *phases[COMM + 1 : -1], phases[-1] + phases[COMM])
 
     def _values(self, step: Stretch) -> dict[str, float]:
         """The step's loss, gradient norm and rate. Captured values with no column join its logs."""

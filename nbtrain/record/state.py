@@ -71,6 +71,7 @@ class ReplicaInfo(TypedDict, total=False):
 
     samples: list[int]  # hashes of the first training samples, in order, all from one pass over the data
     parameters: list[int]  # tensors and elements that the first optimizer updates
+    given_device: str  # the one that `spawn` chose for this rank
     split_model: bool  # ranks seem to work on one batch together: tensor or pipeline parallelism
     exchanges: bool  # something larger than a metric went between the ranks while they trained
 
@@ -94,6 +95,7 @@ class RankState(TypedDict, total=False):
     loaders: list[LoaderInfo]
     models: list[ModelInfo]
     optimizers: list[str]  # class names
+    sharded_optimizers: list[int]  # those whose gradient norms are estimates; see `record.shards`
     no_gradient: list[str]  # parameters that are being optimized, yet had no gradient or only zeros
     schedules: dict[str, list[list[float]]]  # name: [steps, values] of the whole planned curve
     recompiles: list[Recompile]  # the first few

@@ -93,3 +93,8 @@ def test_ranks_on_one_card_are_found_by_its_uuid():
     ]
     own = [{"device": {**A100, "id": "cuda:0", "uuid": f"GPU-{rank}"}} for rank in range(2)]
     assert kinds(join_ranks(*(make_rank(rank, cuda=True, state=own[rank]) for rank in range(2)))) == []
+
+
+def test_a_card_that_was_shared_on_request_is_only_noted():
+    state = {"device": {**A100, "id": "cuda:0", "uuid": "GPU-1"}, "replica": {"given_device": "cuda:0"}}
+    top(make_record(cuda=True, ranks=2, state=state), "shared_device", "info")

@@ -188,11 +188,17 @@ def shared_device(windows: Sequence[Window], meta: Meta) -> Finding | None:
     if len(sharing) < 2:
         return None
     ranks, device = [window.rank.rank for window in sharing], sharing[0].state["device"]
+    asked = all(each.state.get("replica", {}).get("given_device") == device["id"] for each in sharing)
+    advice = (
+        "That suits a test of the code, but says little about its speed with a card for each rank."
+        if asked
+        else 'Move the model and the batches to nbtrain.distributed.device(), not to "cuda:0", '
+        "and start no more ranks than there are GPUs."
+    )
     return Finding(
         "shared_device",
-        "warning",
-        f"{name_ranks(ranks).capitalize()} all train on one GPU ({device['id']}), and take turns on it.",
+        "info" if asked else "warning",
+        f"{name_ranks(ranks).capitalize()} train on the same GPU ({device['id']}), and take turns on it.",
         {"ranks": ranks, "device": device["id"], "uuid": device["uuid"]},
-        'Move the model and the batches to nbtrain.distributed.device(), not to "cuda:0", '
-        "and start no more ranks than there are GPUs.",
+        advice,
     )
