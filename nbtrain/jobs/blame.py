@@ -35,6 +35,7 @@ class Failure:
     summary: str  # a line that follows "rank 1"
     details: str = ""
     timed_out: bool = False
+    out_of_memory: bool = False
 
 
 def _last_words(folder: JobFolder, rank: int) -> str:
@@ -60,7 +61,8 @@ def _of_outcome(rank: int, outcome: dict[str, Any]) -> tuple[int, Failure]:
     if outcome["kind"] == "exited":
         return _CAUSE, Failure(rank, "Exit", f"exited early, with sys.exit({message})", text)
     first_line = message.strip().partition("\n")[0]
-    failure = Failure(rank, kind, f"raised {kind}" + (first_line and f": {first_line}"), text)
+    summary = f"raised {kind}" + (first_line and f": {first_line}")
+    failure = Failure(rank, kind, summary, text, out_of_memory=outcome["out_of_memory"])
     # An error of the user's own, say from a download, can use the same words.
     from_torch = kind in ("RuntimeError", "DistBackendError", "DistNetworkError", "DistStoreError")
     lost_a_peer = from_torch and _LOST_A_PEER.search(f"{kind} {message}") and "Timed out" not in message

@@ -104,7 +104,7 @@ def global_names(code: types.CodeType) -> set[str]:
 
 
 def _reachable(names: Mapping[str, Any]) -> Iterator[tuple[Any, str, str, str | None]]:
-    """Nearest first: each object, its path, the variable that the path starts at, and the code that uses it."""
+    """Nearest first: each object, its path, the variable at the start of that, and the code using it."""
     queue: deque[tuple[Any, str, str, str | None]] = deque((v, name, name, None) for name, v in names.items())
     seen = {id(value): value for value in names.values()}
     while queue:

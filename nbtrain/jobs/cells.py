@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from nbtrain.errors import ArgumentError
-from nbtrain.jobs import shipping
 from nbtrain.jobs.captures import ShippingError, global_names
 from nbtrain.jobs.tasks import Answer, Task
 
@@ -178,7 +177,7 @@ class _Flow:
             self.block(node.orelse, bound)
         elif isinstance(node, ast.With):
             bound |= self.block([*node.items, *node.body], bound)
-        elif isinstance(node, _DEFINITIONS) or not hasattr(node, "body") and not hasattr(node, "cases"):
+        elif isinstance(node, _DEFINITIONS) or not (hasattr(node, "body") or hasattr(node, "cases")):
             self._simple(node, bound)
         else:
             # `while`, `try`, `match` and their parts: any of their blocks may be skipped.

@@ -82,7 +82,7 @@ class LimitedEcho(Echo):
 
 
 class TailEcho(Echo):
-    """The latest lines, in an output that stays in its cell. A print would land in whichever cell ran last."""
+    """The latest lines, in an output that stays in its cell. A print would land in the latest cell."""
 
     def __init__(self, log: Path) -> None:
         super().__init__(log)

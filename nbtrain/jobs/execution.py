@@ -63,9 +63,10 @@ class Execution:
     def _mention_size(self, task: Task) -> None:
         size = self.folder.task.stat().st_size
         if size > LARGE_BYTES:
-            mostly = captures.largest(task.names())
+            largest = captures.largest(task.names())
+            mostly = largest and f", mostly {largest}"
             self.notes.append(
-                f"{format_bytes(size)} is copied for the ranks at each launch{mostly and f', mostly {mostly}'}. "
+                f"{format_bytes(size)} is copied for the ranks at each launch{mostly}. "
                 "If that is not needed, load it on the ranks, or use a smaller part."
             )
             warnings.warn(f"nbtrain: {self.notes[-1]}", NbtrainWarning, stacklevel=5)

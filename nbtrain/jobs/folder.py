@@ -98,7 +98,7 @@ class JobFolder:
         return Spec(**json.loads((self.path / "spec").read_bytes()))
 
     def claim(self) -> bool:
-        """True for the first caller only: the supervisor that starts the job, or the launcher that gives up."""
+        """True for the first caller only: the supervisor that starts it, or a launcher that gives up."""
         try:
             (self.path / "claim").touch(exist_ok=False)
         except OSError:

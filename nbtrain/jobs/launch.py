@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -16,20 +15,16 @@ import torch.distributed as dist
 
 from nbtrain.devices import cuda_started
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainError, NbtrainWarning
-from nbtrain.record.files import PathLike
-from nbtrain.record.folder import Launch, describe_launch, new_launch
-from nbtrain.units import format_bytes
-
-if sys.platform == "win32":
-    raise NbtrainError("jobs need process groups and signals, which Windows lacks; use WSL, or torchrun")
-
 from nbtrain.jobs import placement
 from nbtrain.jobs.engines import choose_engine
 from nbtrain.jobs.execution import Execution
 from nbtrain.jobs.folder import Spec
 from nbtrain.jobs.job import Job
 from nbtrain.jobs.tasks import Call, Task
+from nbtrain.record.files import PathLike
+from nbtrain.record.folder import Launch, describe_launch, new_launch
 from nbtrain.session.following import Following
+from nbtrain.units import format_bytes
 from nbtrain.views.live import check_live
 
 if TYPE_CHECKING:
@@ -59,8 +54,8 @@ def spawn(
     """Run ``fn(*args, **kwargs)`` on `nprocs` processes that form a process group, and profile each.
 
     `fn` may use anything that the notebook has defined. `nprocs` defaults to the visible GPUs. `device` is
-    "cuda" for a card per rank, "cuda:0" to share one, or "cpu". `profile` holds options for `nbtrain.profile`.
-    With ``wait=False`` the job trains while the notebook stays usable. A failure raises `RankError`.
+    "cuda" for a card per rank, "cuda:0" to share one, or "cpu". With ``wait=False`` the job trains while the
+    notebook stays usable. `profile` holds options for `nbtrain.profile`. A failure raises `RankError`.
 
     def train():
         model = nbtrain.distributed.wrap_ddp(Net().to(nbtrain.distributed.device()))
@@ -109,7 +104,7 @@ def start_job(
     chosen, place = choose_engine(engine, save), placement.device_name(device)
     if nprocs is None and not chosen.on_this_machine:
         raise ArgumentError("nprocs is needed with this engine; pass the number of ranks on each node")
-    nprocs = placement.default_nprocs(place) if nprocs is None else _count(nprocs)
+    nprocs = placement.default_nprocs(place) if nprocs is None else count_of("nprocs", nprocs)
     if chosen.on_this_machine and placement.own_device(place, nprocs, 0).type == "cpu":
         place = "cpu"
     _check_backend(backend, place, nprocs, here=chosen.on_this_machine)
@@ -160,10 +155,10 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     return Call(fn, tuple(args), dict(kwargs or {}))
 
 
-def _count(nprocs: Any) -> int:
-    if isinstance(nprocs, bool) or not hasattr(nprocs, "__index__") or nprocs < 1:
-        raise ArgumentError(f"nprocs={nprocs!r}; pass a whole number of ranks, 1 or more")
-    return operator.index(nprocs)
+def count_of(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ArgumentError(f"{name}={value!r}; pass a whole number, 1 or more")
+    return operator.index(value)
 
 
 def seconds(timeout: float | timedelta | None) -> float | None:

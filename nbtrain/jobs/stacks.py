@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbtrain.capture.sources import label_of
 from nbtrain.errors import NbtrainError
+from nbtrain.memory.holding import is_out_of_memory
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = (
@@ -73,6 +74,7 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
     return {
         "kind": next((name for kind, name in kinds.items() if isinstance(error, kind)), "raised"),
         "type": type(error).__name__,
+        "out_of_memory": is_out_of_memory(error),
         "message": _shortened(repr(error.code) if isinstance(error, SystemExit) else str(summary), 2000),
         "traceback": _shortened(text.rstrip(), _MOST_CHARACTERS),
     }
