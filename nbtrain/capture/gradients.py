@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 
+from nbtrain.capture import shards
 from nbtrain.capture.backwards import BackwardProbe, first_value
 from nbtrain.capture.forwards import ForwardProbe
 from nbtrain.capture.norms import tensor_norms
@@ -53,6 +55,7 @@ class Layers:
         self.names: dict[int, str] = {}
         self.idle: dict[int, str] | None = None  # parameters that have had no gradient so far
         self.seen_non_finite = False
+        self.shards: dict[int, int] = {}
 
     def is_due(self) -> bool:
         """Every update at first, then about fifty for each factor of e."""
@@ -82,6 +85,8 @@ class GradientProbe(Probe):
         self.wrap(clip_grad, "_clip_grads_with_norm_", self._before_clip, self._after_clip)
         # All that `clip_grad_value_` looks up in its module.
         self.wrap(clip_grad, "_group_tensors_by_device_and_dtype", self._before_grouping, self._after_clip)
+        if fsdp := getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None):
+            self.wrap(fsdp, "clip_grad_norm_", self._before_sharded_clip, self._after_clip)
         self.recorder.probes[BackwardProbe].on_begin.append(lambda roots: self._early.clear())
         self.recorder.on_totals.append(self._publish)
 
@@ -117,11 +122,20 @@ class GradientProbe(Probe):
                 for index, parameter in enumerate(parameters)
             }
             layers.idle = {id(p): layers.names[id(p)] for p in parameters if p.requires_grad}
+            layers.shards = shards.shard_counts(parameters, self.recorder.probes[ForwardProbe].models)
+            if layers.shards:
+                # This rank's shard can be empty, or all zeros, while the parameter learns.
+                layers.idle = {key: name for key, name in layers.idle.items() if key not in layers.shards}
+                self.recorder.rank.state.setdefault("sharded_optimizers", []).append(slot)
+                self.recorder.rank.note(shards.NOTE)
         return layers
 
-    def total(self, norms: Norms) -> tuple[float | None, dict[int, float]]:
+    def total(self, norms: Norms, layers: Layers | None = None) -> tuple[float | None, dict[int, float]]:
         each = norms.by_parameter()
         each.pop(0, None)
+        if layers is not None and layers.shards:
+            # `record.shards` says why.
+            each = {key: norm * math.sqrt(layers.shards.get(key, 1)) for key, norm in each.items()}
         if not each:
             return None, each
         total = math.hypot(*each.values())
@@ -169,6 +183,9 @@ class GradientProbe(Probe):
             self.clip_norm = float(max_norm)
         known = isinstance(parameters, list) and not self._early
         return self._enter([p.grad for p in parameters if p.grad is not None] if known else None)
+
+    def _before_sharded_clip(self, model: nn.Module, max_norm: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self._before_clip(list(model.parameters()), max_norm)
 
     def _before_grouping(self, lists: Any, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
         return None if self._clipping else self._enter(lists[0])

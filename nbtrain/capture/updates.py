@@ -216,7 +216,7 @@ class UpdateProbe(Probe):
     def _end(self, update: _Underway) -> None:
         recorder = self.recorder
         recorder.switch(OVERHEAD)
-        laters = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
+        laters: list[Any] = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
         if update.norms is not None:
             laters += update.norms.laters()
         if update.weights is not None:
@@ -237,7 +237,7 @@ class UpdateProbe(Probe):
         ]
         total, layers = None, update.layers
         if update.norms is not None and layers is not None:
-            total, each = self._gradients.total(update.norms)
+            total, each = self._gradients.total(update.norms, layers)
             if layers.idle:
                 layers.idle = {key: name for key, name in layers.idle.items() if not each.get(key)}
             first_bad = total is not None and not (math.isfinite(total) or skipped or layers.seen_non_finite)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.schema import HOST_COLUMNS, OVERRIDABLE, STEPS, TABLES
+from nbtrain.record.shards import join_norms
 from nbtrain.record.table import Arrays
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ def frame(record: Record, table: str) -> pd.DataFrame:
         for name in [name for name in _WHERE_MEASURED if name in columns]:
             columns[name] = columns.pop(name)
         columns.update(_logged(ranks, [part["step"] for part in parts]))
-    return pd.DataFrame(columns, copy=False)
+    result = pd.DataFrame(columns, copy=False)
+    if table in ("steps", "grad_norms", "metrics") and any("sharded_optimizers" in r.state for r in ranks):
+        join_norms(record, table, result)
+    return result
 
 
 def _logged(ranks: list[RankRecord], steps: list[NDArray[Any]]) -> Arrays:
