@@ -41,6 +41,9 @@ class CudaTimeline:
     def __init__(self, index: int) -> None:
         self._index = index
         self._pool: list[torch.cuda.Event] = []
+        # No event is ever destroyed. One left in a dead cycle could be collected by a forked DataLoader
+        # worker, where any CUDA call fails.
+        self._made: list[torch.cuda.Event] = []
 
     def mark(self) -> torch.cuda.Event | None:
         if torch.cuda.is_current_stream_capturing():
@@ -49,6 +52,7 @@ class CudaTimeline:
             event = self._pool.pop()
         except IndexError:
             event = torch.cuda.Event(enable_timing=True)
+            self._made.append(event)
         event.record(torch.cuda.current_stream(self._index))
         return event
 
@@ -68,8 +72,6 @@ class Cuda:
     def __init__(self, index: int) -> None:
         self.index = index
         self.torch_device = torch.device("cuda", index)
-        # The pool lives as long as the process. Events left in a dead cycle could be destroyed by the
-        # garbage collector of a forked DataLoader worker, where any CUDA call fails.
         self._timeline = CudaTimeline(index)
 
     def synchronize(self) -> None:

@@ -42,7 +42,7 @@ _HARMLESS = frozenset(
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _USER_INFO = re.compile(r"(?<=://)[^\s/]*@|(?<=://)[^\s/:@]*:(?!\d+(?:[/?#\s]|$))\S*@")
 _WEBHOOK = re.compile(r"(hooks\.slack\.com/|/webhooks?/)\S+")
-_SCHEME = re.compile(r"\b(Bearer\s+|Basic\s+(?=[\w+/]{12}))[\w.~+/=-]+")
+_SCHEME = re.compile(r"""(?i)\b(Bearer\s+|Authorization["']?\s*[:=]\s*["']?\w+\s+)[\w.~+/=-]+""")
 # `name=`, `"name": ` or `--name `; the value is matched apart, so that a harmless pair hides no other.
 _NAME = re.compile(r"""(?<![\w.-])(?:([\w.-]+)["']?\s*[=:]\s*|(--[\w.-]+)\s+(?!-))""")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&]+""")
@@ -132,7 +132,7 @@ def _items(items: Iterable[Any], above: tuple[int, ...]) -> list[Any]:
     result = []
     for index, item in enumerate(items):
         before = items[index - 1] if index else None
-        named = isinstance(before, str) and (before.startswith("-") or len(items) == 2)
+        named = isinstance(before, str) and (before.startswith("-") or (len(items) == 2 and before != "key"))
         name, equals, _ = item.partition("=") if isinstance(item, str) else ("", "", "")
         if named and "=" not in str(before) and _hides(str(before), item) and not name.startswith("--"):
             result.append(HIDDEN)

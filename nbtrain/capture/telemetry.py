@@ -1,0 +1,135 @@
+"""Samples the process, its workers and its card into the `system` table, on a thread of its own.
+
+The thread makes no torch or CUDA call: a CUDA call from a second thread would break a graph capture.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.process
+import threading
+import time
+
+import psutil
+
+from nbtrain.devices import clock
+from nbtrain.devices.base import Device
+from nbtrain.devices.nvml import CardSensors
+from nbtrain.record.model import RankRecord
+
+FIRST_INTERVAL_S = 0.5
+# The interval grows to this share of the run's age, so that a day takes about 3,400 rows.
+_AGE_SHARE = 1 / 500
+# CPU time is counted in ticks of 10 ms, so a shorter span says nothing.
+_SHORTEST_LOAD_SPAN_S = 0.1
+_STOP_TIMEOUT_S = 5.0
+
+
+def interval_at(age_s: float) -> float:
+    return max(FIRST_INTERVAL_S, age_s * _AGE_SHARE)
+
+
+class Telemetry:
+    """`started` is the reading of `clock.now()` at which `time_s` is 0."""
+
+    def __init__(self, rank: RankRecord, started: float) -> None:
+        self._rank = rank
+        self._started = started
+        self._uuid: str | None = None
+        self._wake = threading.Event()
+        self._stopping = False
+        self._fault: str | None = None
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="nbtrain-telemetry", daemon=True)
+        self._thread.start()
+
+    def follow(self, device: Device) -> None:
+        """Sample this card from now on. Before CUDA has started it is not known yet, so call it again then."""
+        uuid = device.describe().get("uuid")
+        if uuid != self._uuid:
+            self._uuid = uuid
+            self._wake.set()
+
+    def stop(self) -> None:
+        """Take a last sample, so that even a short run has one, and end the thread."""
+        thread, self._thread = self._thread, None
+        if thread is None:
+            return
+        self._stopping = True
+        self._wake.set()
+        thread.join(_STOP_TIMEOUT_S)
+        if fault := "the driver did not answer" if thread.is_alive() else self._fault:
+            self._rank.note(f"System telemetry stopped early: {fault}.", warn=True)
+
+    def _run(self) -> None:
+        sensors, uuid = None, None
+        try:
+            load = _ProcessLoad()
+            last = False
+            while not last:
+                self._wake.wait(interval_at(clock.now() - self._started))
+                self._wake.clear()
+                last = self._stopping
+                if uuid != self._uuid:
+                    if sensors:
+                        sensors.close()
+                    uuid = self._uuid
+                    sensors = CardSensors(uuid) if uuid else None
+                card = sensors.read() if sensors else {}
+                self._rank["system"].add(time_s=clock.now() - self._started, **load.read(), **card)
+        except Exception as error:
+            self._fault = f"{type(error).__name__}: {error}"
+        finally:
+            if sensors:
+                sensors.close()
+
+
+class _ProcessLoad:
+    """Memory and CPU use of this process and its workers. 100 percent is one core."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._workers: dict[int, psutil.Process] = {}
+        self._at, self._cpu_s = time.perf_counter(), time.process_time()
+        self._workers_cpu_s = {pid: cpu_s for pid, (_, cpu_s) in self._read_workers().items()}
+
+    def read(self) -> dict[str, float]:
+        values: dict[str, float] = {"rss_bytes": self._process.memory_info().rss}
+        workers = self._read_workers()
+        if workers:
+            values["workers_rss_bytes"] = sum(rss for rss, _ in workers.values())
+        at, cpu_s = time.perf_counter(), time.process_time()
+        if (span := at - self._at) >= _SHORTEST_LOAD_SPAN_S:
+            values["cpu_percent"] = 100 * (cpu_s - self._cpu_s) / span
+            totals = {pid: total for pid, (_, total) in workers.items()}
+            if totals:
+                spent = sum(max(total - self._workers_cpu_s.get(pid, 0), 0) for pid, total in totals.items())
+                values["workers_cpu_percent"] = 100 * spent / span
+            self._at, self._cpu_s, self._workers_cpu_s = at, cpu_s, totals
+        return values
+
+    def _read_workers(self) -> dict[int, tuple[int, float]]:
+        known, self._workers = self._workers, {}
+        readings = {}
+        for pid in self._worker_pids():
+            with contextlib.suppress(psutil.Error):
+                worker = self._workers[pid] = known.get(pid) or psutil.Process(pid)
+                times = worker.cpu_times()
+                # A worker that has ended, and has not been waited for, holds no memory.
+                if rss := worker.memory_info().rss:
+                    readings[pid] = rss, times.user + times.system
+        return readings
+
+    def _worker_pids(self) -> list[int]:
+        # psutil finds children by reading every process of the machine, which on a shared node takes tens of
+        # milliseconds from training; `active_children()` would reap processes that the user's code waits for.
+        children = getattr(multiprocessing.process, "_children", None)
+        if children is None:
+            return [child.pid for child in self._process.children(recursive=True)]
+        pids = []
+        for child in tuple(children):
+            with contextlib.suppress(ValueError):  # closed
+                pids.append(child.pid)
+        return [pid for pid in pids if pid]

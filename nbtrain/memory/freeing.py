@@ -1,0 +1,117 @@
+"""Releases the memory that old outputs, the last traceback and torch's caches hold."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrain.devices.cuda import capturing, cards_in_use
+from nbtrain.errors import ArgumentError
+from nbtrain.memory import roots
+from nbtrain.memory.holding import claim_variables
+from nbtrain.memory.reach import Claim, Held, Walk
+from nbtrain.memory.status import MemoryStatus, memory_status
+from nbtrain.units import format_bytes, format_count
+
+_MOST_NAMES = 6
+
+
+@dataclass(frozen=True, repr=False)
+class Freed:
+    """What `free_memory` gave back."""
+
+    tensor_bytes: int  # of tensors that are gone now, on all devices
+    dropped: tuple[str, ...]  # the outputs, and the traceback, that were forgotten
+    before: MemoryStatus
+    after: MemoryStatus
+
+    @property
+    def device_bytes(self) -> int:
+        """GPU memory that went back to the driver, where other processes can use it."""
+        before, after = (
+            sum(memory.reserved_bytes for memory in status.devices.values())
+            for status in (self.before, self.after)
+        )
+        return max(before - after, 0)
+
+    def __repr__(self) -> str:
+        names = list(self.dropped)
+        if len(names) > _MOST_NAMES:
+            names[_MOST_NAMES - 1 :] = [format_count(len(names) - _MOST_NAMES + 1, "more output")]
+        lines = [
+            f"Freed {format_bytes(self.tensor_bytes)} of tensors."
+            if self.tensor_bytes
+            else "Freed no tensors."
+        ]
+        if names:
+            lines.append(f"Dropped {', '.join(names)}.")
+        if self.device_bytes:
+            lines.append(f"{format_bytes(self.device_bytes)} of GPU memory went back to the driver.")
+        if not self.tensor_bytes:
+            lines.append("Variables are never deleted: see %gpumem or nbtrain.holders(), and `del` them.")
+        return f"{' '.join(lines)}\n{self.after!r}"
+
+
+def free_memory() -> Freed:
+    """Forget the last traceback and the old outputs that hold tensors, then empty torch's caches.
+
+    No variable is deleted. `%debug` no longer works for the last error.
+
+    >>> nbtrain.free_memory().tensor_bytes
+    """
+    return free_in(roots.current_shell())
+
+
+def free_in(shell: Any) -> Freed:
+    if capturing():
+        raise ArgumentError("memory cannot be freed during CUDA graph capture; call it after the capture")
+    before = memory_status()
+    dropped, storages = _drop(shell)
+    gc.collect()
+    _empty_caches()
+    after = memory_status()
+    on_host = sum(held.nbytes for held in storages if held.device == "cpu" and held.reference.expired())
+    # A GPU's allocator also sees the tensors that only garbage was holding.
+    allocated = [
+        sum(memory.allocated_bytes for memory in status.devices.values()) for status in (before, after)
+    ]
+    return Freed(on_host + max(allocated[0] - allocated[1], 0), dropped, before, after)
+
+
+def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
+    """A function of its own, so that its references are gone before the garbage is collected."""
+    walk = Walk(roots.barriers(shell))
+    claim_variables(walk, roots.variables(roots.main_namespace(shell), shell).items())
+    dropped: list[str] = []
+    releasing: list[Claim] = []
+    for name, value in roots.outputs(shell).items():
+        claim = walk.claim(name, value)
+        # An output whose tensors a variable holds anyway stays: dropping it would free nothing.
+        if claim.storages or any(owner in releasing for owner in claim.shares):
+            releasing.append(claim)
+            dropped.append(name)
+            roots.drop_output(shell, value)
+    if errors := roots.last_errors(shell):
+        releasing.append(walk.claim("the last traceback", errors))
+        dropped.insert(0, "the last traceback")
+    roots.drop_last_error(shell)
+    return tuple(dropped), [held for claim in releasing for held in claim.storages]
+
+
+def _empty_caches() -> None:
+    if cards := cards_in_use():
+        # This empties every card's cache, but could create a context on the current one.
+        with torch.cuda.device(cards[0]):
+            torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    if sys.platform == "linux":
+        # glibc keeps freed blocks of up to 32 MB for itself. Other C libraries lack the call.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,156 @@
+"""Finds the tensor storages that an object keeps alive.
+
+It follows the garbage collector's references, so no property, `__getitem__` or iterator of the user's runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+# What belongs to the whole program rather than to the object that refers to it.
+_SHARED_BY_ALL = (type, types.ModuleType, types.CodeType, types.FrameType)
+# The garbage collector does not see all that these hold.
+_OPAQUE = (torch.Tensor, torch.UntypedStorage, types.TracebackType)
+_WORTH_NAMING = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+
+
+@dataclass(frozen=True)
+class Held:
+    """One storage, which this does not keep alive."""
+
+    device: str
+    nbytes: int
+    reference: StorageWeakRef
+
+
+@dataclass(eq=False)
+class Claim:
+    """What one name holds that no earlier name does."""
+
+    name: str
+    storages: list[Held] = field(default_factory=list)
+    # Later names that hold some of it too, so that deleting this one alone would not free it all.
+    shared_with: dict[str, None] = field(default_factory=dict)
+    shares: list[Claim] = field(default_factory=list)
+
+
+class Walk:
+    """Gives each storage to the first name that reaches it."""
+
+    def __init__(self, barriers: Iterable[object]) -> None:
+        modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
+        # Read directly, because a lazy module imports itself when asked for any attribute.
+        namespaces = [object.__getattribute__(module, "__dict__") for module in modules]
+        # The objects are kept, so that their ids stay theirs.
+        self._seen: dict[int, tuple[object, Claim | None]] = {}
+        self._nodes: dict[int, object] = {}
+        self._owners: dict[tuple[str, int], Claim] = {}
+        self.bar([*barriers, *namespaces])
+
+    def bar(self, barriers: Iterable[object]) -> None:
+        """Never look inside these."""
+        self._seen.update((id(barrier), (barrier, None)) for barrier in barriers)
+
+    def claim(self, name: str, root: object) -> Claim:
+        claim = Claim(name)
+        pending = [root]
+        while pending:
+            item = pending.pop()
+            kind = type(item)
+            if (seen := self._seen.get(id(item))) is not None:
+                if seen[1] is not None and (item is root or issubclass(kind, _WORTH_NAMING)):
+                    _share(seen[1], claim)
+                    # A view holds the storage of another name.
+                    for owner in seen[1].shares if not seen[1].storages else ():
+                        _share(owner, claim)
+            elif not issubclass(kind, _SHARED_BY_ALL):
+                self._seen[id(item)] = item, claim
+                pending.extend(filter(gc.is_tracked, gc.get_referents(item)))
+                if issubclass(kind, _OPAQUE):
+                    # Lazy, fake and freed tensors refuse these questions, and hold nothing.
+                    with contextlib.suppress(Exception):
+                        self._look_inside(item, kind, claim, pending)
+        return claim
+
+    def _look_inside(self, item: Any, kind: type, claim: Claim, pending: list[object]) -> None:
+        if issubclass(kind, torch.Tensor):
+            if item.grad_fn is not None:
+                pending.extend(self._graph_tensors(item.grad_fn))
+            if (item.is_leaf or item.retains_grad) and item.grad is not None:
+                pending.append(item.grad)
+            if item.layout in _SPARSE_PARTS:
+                pending.extend(getattr(item.detach(), part)() for part in _SPARSE_PARTS[item.layout])
+            elif hasattr(kind, "__tensor_flatten__"):
+                pending.extend(getattr(item, name) for name in item.__tensor_flatten__()[0])
+            else:
+                self._count(item.untyped_storage(), item.device, claim)
+        elif kind is torch.UntypedStorage:
+            self._count(item, item.device, claim)
+        elif kind is types.TracebackType:
+            pending.extend(frame_variables(item.tb_frame).values())
+
+    def _count(self, storage: torch.UntypedStorage, device: torch.device, claim: Claim) -> None:
+        if storage.device.type == "meta" or not storage.nbytes():
+            return
+        key = str(storage.device), storage.data_ptr()
+        if key in self._owners:
+            _share(self._owners[key], claim)
+        else:
+            self._owners[key] = claim
+            claim.storages.append(Held(str(device), storage.nbytes(), StorageWeakRef(storage)))
+
+    def _graph_tensors(self, last: Any) -> Iterator[object]:
+        """What autograd saved for a backward that has not run. It is read raw: unpacking could recompute."""
+        nodes = [last]
+        while nodes:
+            node = nodes.pop()
+            if node is None or id(node) in self._nodes:
+                continue
+            self._nodes[id(node)] = node
+            nodes.extend(parent for parent, _ in node.next_functions)
+            for name in _saved_names(type(node)):
+                with contextlib.suppress(RuntimeError):
+                    saved = getattr(node, name)
+                    # An older torch has no `data`, and its graphs go uncounted.
+                    yield from (
+                        getattr(one, "data", None) for one in (saved if type(saved) is tuple else [saved])
+                    )
+
+
+@functools.lru_cache(maxsize=512)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _share(owner: Claim, other: Claim) -> None:
+    if owner is not other and other.name not in owner.shared_with:
+        owner.shared_with[other.name] = None
+        other.shares.append(owner)
+
+
+def frame_variables(frame: types.FrameType) -> dict[str, object]:
+    """A function frame's variables; none for a module's or a cell's, whose variables are globals."""
+    variables = frame.f_locals
+    if variables is frame.f_globals:
+        return {}
+    copy = dict(variables)
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        # Before Python 3.13 this is a snapshot that stays on the frame, and would outlive a later `del`.
+        variables.clear()
+    return copy
