@@ -157,9 +157,9 @@ class _Session:
                 launch = destinations.launch_for(save, rank.rank, record.meta["world_size"])
                 parts.enter_context(before_sigterm(self._terminate))
                 parts.enter_context(destinations.saving(record, rank, launch))
-            if live or report:
-                self._view = open_view(record, live, report=report)
-                recorder.on_tick.append(self._refresh)
+            # Even with nothing to show, the view drives the dashboards that `run.show()` hands out.
+            self._view = open_view(record, live, report=report)
+            recorder.on_tick.append(self._refresh)
             parts.callback(self._settle_status)
             parts.enter_context(probes.installed(recorder))
             parts.enter_context(self._recording())
