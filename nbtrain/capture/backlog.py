@@ -61,7 +61,7 @@ class Backlog:
             if not self._is_ready(stretch):
                 if not give_up:
                     return
-                stretch.dropped = self.timeline is not None
+                stretch.dropped |= self.timeline is not None
                 if any(later.values is None for later in stretch.waiting):
                     stretch.callbacks = []
             self._measure(stretch)

@@ -42,9 +42,8 @@ def _checked(name: Any, value: Any) -> float | Tensor:
 
 
 def _log_tensor(recorder: Recorder, name: str, tensor: Tensor) -> None:
-    if not recorder.capturing:
-        later = recorder.reader.read(tensor)
-        recorder.when_read([later], lambda stretch: stretch.logs.append((name, (later.values or [])[0])))
+    later = recorder.reader.read(tensor)
+    recorder.when_read([later], lambda stretch: stretch.logs.append((name, (later.values or [])[0])))
 
 
 def _log(recorder: Recorder, name: str, value: float | Tensor) -> None:

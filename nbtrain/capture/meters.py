@@ -29,12 +29,18 @@ class Meters:
         self.watch: MemoryWatch | None = None
         self.others: dict[torch.device, MemoryWatch] = {}
         self._peak = 0
+        self._cuda_came_first = devices.cuda_started()
 
     def start(self) -> None:
         state = self._rank.state
         state["device"] = self.device.describe()
         if self._memory:
-            self.watch = self.device.watch_memory(exact=self._memory == "exact")
+            try:
+                self.watch = self.device.watch_memory(exact=self._memory == "exact")
+            except RuntimeError as error:  # a pluggable allocator keeps no statistics
+                self._memory = False
+                self._give_up(error)
+                return
             self._peak = self.watch.start_bytes
             state["memory_source"], state["start_bytes"] = self.watch.source, self.watch.start_bytes
 
@@ -53,6 +59,9 @@ class Meters:
                 old.close()
         self.device = devices.resolve(device)
         self.start()
+        if self.watch is not None and device.type == "cuda" and not self._cuda_came_first:
+            # The block itself started CUDA, so all that the allocator has ever held is the block's.
+            self._peak, self._rank.state["start_bytes"] = torch.cuda.max_memory_allocated(device), 0
 
     def also_watch(self, card: torch.device) -> None:
         if self._memory and card.type == "cuda" and card not in (self.device.torch_device, *self.others):
@@ -74,8 +83,8 @@ class Meters:
             self._peak = reading.peak_bytes
         return reading
 
-    def lap_others(self) -> list[tuple[str, float]]:
-        return [(f"peak_bytes/{card}", watch.lap().peak_bytes) for card, watch in self.others.items()]
+    def lap_others(self) -> dict[str, float]:
+        return {f"peak_bytes/{card}": watch.lap().peak_bytes for card, watch in self.others.items()}
 
     def publish(self) -> None:
         if self.watch is not None:

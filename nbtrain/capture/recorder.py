@@ -120,11 +120,9 @@ class Recorder:
         ended, fresh = self.stretch, Stretch()
         fresh.marks.append(ended.marks[-1])
         fresh.start = ended.marks[-1][1]
-        if ended.dropped:
+        if ended.dropped and self.backlog.timeline is not None:
             fresh.dropped = ended.marks[-1][2] is None
         self.lap_memory()
-        if self.meters.others:
-            ended.logs += self.meters.lap_others()
         while self._posted:
             self._posted.popleft()()
         for listener in self.on_cut:
@@ -179,6 +177,8 @@ class Recorder:
         reading = self.meters.lap()
         if reading is not None:
             self.stretch.fold(reading)
+        if self.meters.others:
+            self.stretch.fold_cards(self.meters.lap_others())
 
     def post(self, action: Callable[[], None]) -> None:
         """Run `action` on the recorder's thread: now if this is it, else at the next cut."""
@@ -199,8 +199,14 @@ class Recorder:
             counts[column] = counts.get(column, 0.0) + amount
 
     def when_read(self, laters: Sequence[Later], callback: Callable[[Stretch], None]) -> None:
-        """Call back with the current stretch once the values have arrived. Callbacks keep their order."""
+        """Call back with the current stretch once the values have arrived. Callbacks keep their order.
+
+        If the reader could not take one of them, as during graph capture, there is no call.
+        """
         stretch = self.stretch
+        for later in laters:
+            if later.values == []:
+                return
         if stretch.callbacks or self.backlog.stretches or any(later.values is None for later in laters):
             stretch.waiting += laters
             stretch.callbacks.append(callback)
@@ -236,6 +242,7 @@ class Recorder:
             self._move(device)
         else:
             self.meters.also_watch(device)
+            self.follow_cuda()
 
     def follow_cuda(self) -> None:
         """Start using CUDA's clock and allocator if the user's code has started CUDA since."""
@@ -245,6 +252,8 @@ class Recorder:
                 self._move(devices.resolve(None).torch_device)
             elif meters.device.torch_device.type == "cuda" and not self._lost_timeline:
                 self._find_timeline()
+                for listener in self.on_device if self.backlog.timeline is not None else ():
+                    listener()
 
     def tick(self) -> None:
         """Collect what the device has finished, and let the views catch up."""
@@ -337,8 +346,7 @@ class Recorder:
 
     def _find_timeline(self) -> None:
         device = self.meters.device
-        in_use = device.torch_device.type != "cuda" or devices.cuda_started()
-        self.backlog.timeline = device.timeline() if in_use else None
+        self.backlog.timeline = device.timeline()
         self.uses_device = self.options.sync or self.backlog.timeline is not None
         self.rank.state["time_source"] = "host clock" if self.backlog.timeline is None else "CUDA events"
         self.rank.state["device"] = device.describe()
@@ -351,6 +359,9 @@ class Recorder:
 
     def _lose_timeline(self, error: Exception) -> None:
         # Most often this is the user's own asynchronous CUDA error, which their next call raises again.
+        if self.backlog.timeline is not None:
+            for stretch in (*self.backlog.stretches, self.stretch):
+                stretch.dropped = True
         self._forget_marks()
         self.backlog.advance(give_up=True)
         if not self._lost_timeline:

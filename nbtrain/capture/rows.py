@@ -61,6 +61,8 @@ class StepRows:
 
     def write(self, step: Stretch) -> None:
         values = self._values(step)
+        if step.card_peaks:
+            step.logs += step.card_peaks.items()
         loss, grad_norm = values.get("loss"), values.get("grad_norm")
         samples = values.get("samples", step.samples if step.fetches else step.inputs)
         host = self._times(step.host)

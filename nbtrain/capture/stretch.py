@@ -48,6 +48,7 @@ class Stretch:
     end: float | None = None
     reserved: float | None = None
     retries: float | None = None
+    card_peaks: dict[str, float] | None = None  # of further cards, by metric name
 
     fetches = 0
     samples: float | None = None  # as fetched
@@ -100,6 +101,10 @@ class Stretch:
             self.reserved = _max(self.reserved, reading.reserved_bytes)
             self.retries = _sum(self.retries, reading.alloc_retries)
 
+    def fold_cards(self, peaks: dict[str, float]) -> None:
+        mine = self.card_peaks or {}
+        self.card_peaks = mine | {name: max(peak, mine.get(name, 0)) for name, peak in peaks.items()}
+
     def absorb(self, later: Stretch) -> Stretch:
         """Add a later stretch to this one. `later` is not changed."""
         self.start = min(self.start, later.start)
@@ -112,6 +117,8 @@ class Stretch:
         self.end = self.end if later.end is None else later.end
         self.reserved = _max(self.reserved, later.reserved)
         self.retries = _sum(self.retries, later.retries)
+        if later.card_peaks:
+            self.fold_cards(later.card_peaks)
         self.samples = _sum(self.samples, later.samples)
         self.inputs = _sum(self.inputs, later.inputs)
         self.fetches += later.fetches
@@ -152,7 +159,7 @@ class Stretch:
         """Book it as evaluation, so that it distorts neither the typical step nor its memory."""
         self.relabel((DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, OTHER), EVAL)
         self.eval_peak = _max(self.eval_peak, self.peak)
-        self.peak = self.end = self.reserved = self.samples = self.inputs = None
+        self.peak = self.end = self.reserved = self.card_peaks = self.samples = self.inputs = None
         self.fetches = 0
         self.epoch_start = self.instrumented = False
         self.gaps, self.loaders = [], []

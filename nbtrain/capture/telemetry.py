@@ -34,7 +34,7 @@ class Telemetry:
 
     def __init__(self, rank: RankRecord, started: float) -> None:
         self._rank = rank
-        self._started = started
+        self.started = started
         self._uuid: str | None = None
         self._wake = threading.Event()
         self._stopping = False
@@ -69,7 +69,7 @@ class Telemetry:
             load = _ProcessLoad()
             last = False
             while not last:
-                self._wake.wait(interval_at(clock.now() - self._started))
+                self._wake.wait(interval_at(clock.now() - self.started))
                 self._wake.clear()
                 last = self._stopping
                 if uuid != self._uuid:
@@ -78,7 +78,7 @@ class Telemetry:
                     uuid = self._uuid
                     sensors = CardSensors(uuid) if uuid else None
                 card = sensors.read() if sensors else {}
-                self._rank["system"].add(time_s=clock.now() - self._started, **load.read(), **card)
+                self._rank["system"].add(time_s=clock.now() - self.started, **load.read(), **card)
         except Exception as error:
             self._fault = f"{type(error).__name__}: {error}"
         finally:

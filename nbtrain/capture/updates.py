@@ -77,7 +77,7 @@ class UpdateProbe(Probe):
         self.undo(register_optimizer_step_pre_hook(self.guarded(self._before_step)).remove)
         self.undo(register_optimizer_step_post_hook(self.guarded(self._after_step)).remove)
         self.wrap(Optimizer, "zero_grad", self.enter, self.leave)
-        self._backward.on_end.append(self._after_backward)
+        self._backward.on_end.append(self._gradients.guarded(self._after_backward))
         self.recorder.on_recover = self._recover
 
     def enter(self, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
@@ -221,6 +221,9 @@ class UpdateProbe(Probe):
             laters += update.norms.laters()
         if update.weights is not None:
             laters += update.weights.finish(recorder.reader)
+        if any(later.values == [] for later in laters):
+            # The reader was full. The update still counts, and must take its loss with it.
+            laters, update.rates, update.norms, update.found_inf = [], [], None, None
         recorder.when_read(laters, lambda stretch: self._arrived(stretch, update))
         slow = clock.now() - recorder.stretch.start > _SLOW_STEP_S
         if slow:
@@ -250,7 +253,7 @@ class UpdateProbe(Probe):
     def _after_backward(self) -> None:
         """Until an optimizer shows itself, each backward is a step, and the norm is that of the models."""
         recorder, gradients = self.recorder, self._gradients
-        if recorder.boundaries.shown < labelling.UPDATE and recorder.options.grad_norms and gradients.on:
+        if recorder.boundaries.shown < labelling.UPDATE and recorder.options.grad_norms:
             recorder.switch(OVERHEAD)
             models = recorder.probes[ForwardProbe].models
             parameters = {id(parameter): parameter for model in models for parameter in model.parameters()}

@@ -78,7 +78,7 @@ class Device(Protocol):
         """Wait for queued work. Does nothing before CUDA has started, or during graph capture."""
 
     def timeline(self) -> Timeline | None:
-        """None where the host's clock is the only one. Call it only once the device is in use."""
+        """None where the host's clock is the only one, and on a card that has not been used yet."""
 
     def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
         """Start a watch. `exact` counts tensor bytes on the CPU, and changes nothing elsewhere."""

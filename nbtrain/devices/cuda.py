@@ -78,8 +78,9 @@ class Cuda:
         if card_in_use(self.index) and not capturing():
             torch.cuda.synchronize(self.index)
 
-    def timeline(self) -> CudaTimeline:
-        return self._timeline
+    def timeline(self) -> CudaTimeline | None:
+        # Recording an event would create a context.
+        return self._timeline if card_in_use(self.index) else None
 
     def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
         return watch_allocator(self.index)

@@ -137,7 +137,7 @@ def no_added_syncs(work: Workloads) -> tuple[bool, str]:
 
     def some_steps() -> None:
         # Few, because the driver makes the host wait once about a thousand launches are queued.
-        for _ in range(4):
+        for _ in range(3):
             with region("step"):
                 log(logged=step())
 
@@ -152,8 +152,8 @@ def no_added_syncs(work: Workloads) -> tuple[bool, str]:
         time.sleep(_TICK_S)
         some_steps()
         ran_ahead = not blocker.query()
-    detail = "8 steps were queued behind a busy card" if ran_ahead else "the host waited for the card"
-    return ran_ahead and len(_column(run, "step")) == 16, detail
+    detail = "6 steps were queued behind a busy card" if ran_ahead else "the host waited for the card"
+    return ran_ahead and len(_column(run, "step")) == 12, detail
 
 
 def graph_capture(work: Workloads) -> tuple[bool, str]:

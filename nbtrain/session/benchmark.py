@@ -158,7 +158,7 @@ class _Track:
         self.samples_ms: list[float] = []
         self.peak_bytes: int | None = None
         self.peak_increase_bytes: int | None = None
-        self.timeline: Timeline | None = device.timeline() if device in devices_in_use() else None
+        self.timeline = device.timeline()
         self._marks: deque[Any] = deque()
         self.watch: MemoryWatch | None = None
         # A pluggable allocator keeps no statistics.

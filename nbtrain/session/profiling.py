@@ -188,13 +188,14 @@ class _Session:
             stack.callback(recorder.meters.close)
             telemetry = Telemetry(rank, recorder.started)
             recorder.on_device.append(lambda: telemetry.follow(recorder.meters.device))
-            telemetry.follow(recorder.meters.device)
             stack.callback(telemetry.stop)
             telemetry.start()
             stack.callback(active.discard, recorder)
             active.add(recorder)
             rank.state["started"] = time.time()
             recorder.start()
+            telemetry.started = recorder.started
+            telemetry.follow(recorder.meters.device)
             try:
                 yield
             finally:

@@ -56,10 +56,9 @@ class Timing:
         with contextlib.ExitStack() as stack:
             self._wait(device)
             stack.enter_context(region(self.name or "timed", memory=True))
-            watch = device.watch_memory()
-            stack.callback(self._read_memory, watch)
-            is_idle_card = device.torch_device.type == "cuda" and not devices.cuda_started()
-            timeline = None if is_idle_card else device.timeline()
+            with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
+                stack.callback(self._read_memory, device.watch_memory())
+            timeline = device.timeline()
             mark = None if timeline is None else timeline.mark()
             stack.callback(self._read_time, device, mark, clock.now())
             self._running = stack.pop_all()
