@@ -106,7 +106,7 @@ def log_audio(name: str, samples: Any, sample_rate: int) -> None:
                 _say(recorder.rank, name, "audio", f"keeps its first {len(sounds)} sounds")
 
         def encode(arrays: list[NDArray[Any]]) -> Encoded:
-            return media_formats.encode_audio(arrays[0], axes.removeprefix("N"), round(sample_rate))
+            return media_formats.encode_audio(arrays[0], axes.removeprefix("N"), int(sample_rate))
 
         for index in range(len(sounds)):
             _log(f"{name}/{index}" if len(sounds) > 1 else name, "audio", [sounds[index]], encode)

@@ -183,7 +183,10 @@ class Follower:
     def damage(self) -> list[str]:
         """What is torn among the files of ranks that have ended."""
         ended = (reader for reader in self._ranks.values() if reader.rank.state.get("status") != "running")
-        return [sentence for reader in ended for sentence in reader.damage]
+        torn = [sentence for reader in ended for sentence in reader.damage]
+        if self._meta and self._meta[1] is not None and decode_object(self._meta[1]) is None:
+            torn.append(f"{META} is damaged, so the run's name and config are missing.")
+        return torn
 
     def poll(self) -> bool:
         """Read what is new, and say whether there was any. No file stays open."""

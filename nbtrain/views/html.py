@@ -70,6 +70,7 @@ def _template() -> Template:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["png_width"] = lambda data: int.from_bytes(data[16:20], "big")
     environment.filters["excerpt"] = lambda data: clip_lines(data.decode(errors="replace"), 60, 4000)
     # Line breaks and indentation are for the template's reader; a notebook would pay for each.
     source = re.sub(r"\n\s*", "", _source("report.html.j2"))

@@ -84,7 +84,7 @@ class TensorBoardExport:
 
 
 class _EventFile:
-    """One rank's events. TensorBoard's `RecordWriter` frames them; its `EventFileWriter` would add a thread."""
+    """One rank's events, framed by TensorBoard's `RecordWriter`. Its `EventFileWriter` adds only a thread."""
 
     def __init__(self, rank: RankRecord, folder: Path, events: Any, framing: Any) -> None:
         self._rank, self._folder, self._protos, self._framing = rank, folder, events, framing
@@ -116,7 +116,7 @@ class _EventFile:
             self._now = self._time_of(int(steps["step"][-1]), steps)
 
     def _begin(self, *, purge: bool) -> None:
-        """Start a new file, since events cannot be taken back. Its name sorts after the one that it replaces."""
+        """Start a new file, since events cannot be taken back. Its name sorts after the old one's."""
         self._folder.mkdir(parents=True, exist_ok=True)
         earlier = [name for name in os.listdir(self._folder) if name.startswith(self._stem)]  # noqa: PTH208
         self._path = self._folder / f"{self._stem}.{time.time_ns()}"

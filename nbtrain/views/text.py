@@ -6,6 +6,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from nbtrain.record.model import Record
 from nbtrain.views.report import build_report
@@ -25,7 +26,7 @@ from nbtrain.views.report.blocks import (
     Report,
     Section,
 )
-from nbtrain.views.report.wording import clip_lines, joined, printable
+from nbtrain.views.report.wording import clip, clip_lines, joined, printable
 
 WIDTH = 100
 _BAR = 24
@@ -92,7 +93,7 @@ def _wrap(text: str, first: str = "", later: str = "") -> list[str]:
 
 
 def _facts(items: Sequence[tuple[str, str]]) -> list[str]:
-    width = max(len(label) for label, _ in items) + 2
+    width = max((len(label) for label, _ in items), default=0) + 2
     return [
         line for label, value in items for line in _wrap(value, label.ljust(width), " " * width) or [label]
     ]
@@ -130,21 +131,22 @@ def _bars(bars: Sequence[Bar]) -> list[str]:
     return _align(rows, [True, True, *[False] * (2 * len(bars))])
 
 
-def _cell(cell: Cell, titled: bool) -> str:
+def _cell(cell: Cell, titled: bool) -> list[str]:
     if isinstance(cell, Code):
-        return "  " * cell.depth + ": ".join(filter(None, [cell.prefix, cell.text]))
+        return [cell.prefix, f"  {clip(cell.text, 36)}"] if cell.prefix else ["  " * cell.depth + cell.text]
     if isinstance(cell, Bar):
         # Without colours, a stacked bar says no more than the figures beside it.
-        return cell.total if titled else _stroke(cell.parts[0].fraction, 10) if len(cell.parts) == 1 else ""
-    return cell
+        return [cell.total if titled else _stroke(cell.parts[0].fraction, 10) if len(cell.parts) == 1 else ""]
+    return [cell]
 
 
 def _grid(grid: Grid) -> list[str]:
-    rows = [[column.title for column in grid.columns]]
-    rows += [
-        [_cell(cell, bool(title)) for cell, title in zip(row, rows[0], strict=True)] for row in grid.rows
-    ]
-    return [*_align(rows, [column.left for column in grid.columns]), *_wrap(grid.more)]
+    titles = [column.title for column in grid.columns]
+    lines: list[Sequence[str]] = [titles]
+    for row in grid.rows:
+        cells = [_cell(cell, bool(title)) for cell, title in zip(row, titles, strict=True)]
+        lines += zip_longest(*cells, fillvalue="")
+    return [*_align(lines, [column.left for column in grid.columns]), *_wrap(grid.more)]
 
 
 def _gallery(gallery: Gallery) -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings import find
 from nbtrain.analysis.summary import Summary, summarize
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.views.report.wording import clip
@@ -26,6 +28,10 @@ class Subject:
     def summaries(self) -> list[Summary]:
         """In the order of `ranks`."""
         return [self.summary if rank is self.rank else summarize(rank) for rank in self.ranks]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return find(self.record)
 
     @property
     def which(self) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings import find
 from nbtrain.analysis.findings.phrases import name_ranks
 from nbtrain.record.model import RankRecord
 from nbtrain.record.state import ErrorInfo
@@ -39,16 +39,16 @@ def ending(subject: Subject) -> Section | None:
     order = sorted(groups, key=lambda key: (key[0] != "failed", "connection" in key[2].lower()))
     blocks: list[Block] = []
     for key in order[:_ERRORS]:
-        blocks += _end_of(groups[key], several=len(subject.ranks) > 1)
+        blocks += _end_of(subject, groups[key])
     if rest := sorted(rank.rank for key in order[_ERRORS:] for rank in groups[key]):
         blocks.append(Prose(f"Also not finished: {name_ranks(rest)}."))
     return Section("", blocks) if blocks else None
 
 
-def _end_of(ranks: list[RankRecord], *, several: bool) -> list[Block]:
+def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
     state = ranks[0].state
     error = state.get("error") or ErrorInfo()
-    who = name_ranks([rank.rank for rank in ranks]).capitalize() if several else "The run"
+    who = name_ranks([rank.rank for rank in ranks]).capitalize() if len(subject.ranks) > 1 else "The run"
     where = "" if error.get("step") is None else f" in step {error['step']:,}"
     if phase := error.get("phase"):
         where += ", between phases" if phase == "other" else f", during {clip(phase)}"
@@ -56,15 +56,16 @@ def _end_of(ranks: list[RankRecord], *, several: bool) -> list[Block]:
     text = ": ".join(str(part) for part in (error.get("type"), error.get("message")) if part)
     quoted = clip_lines(text, 8, 1000)
     if state["status"] == "incomplete":
-        message = f"{who} left no final record: the process died, or this copy was made while it ran."
+        message = f"{who} left no whole record: the process died, or it was copied or saved too early."
         return [Callout("warning", "incomplete", message, "The figures cover what was saved.", quoted=quoted)]
     if state["status"] == "interrupted":
         message = f"{who} {'were' if len(ranks) > 1 else 'was'} interrupted{where}."
         return [Callout("info", "interrupted", message, quoted="" if text == "KeyboardInterrupt" else quoted)]
     if not error.get("out_of_memory"):
         return [Callout("critical", "failed", f"{who} failed{where}.", quoted=quoted)]
-    # The advice is in the memory_pressure finding, which knows the batch size.
     callout = Callout("critical", "out of memory", f"{who} ran out of memory{where}.", quoted=quoted)
+    if finding := _about_the_crash(subject):
+        callout = replace(_callout(finding), message=callout.message, quoted=quoted)
     holders = sorted(error.get("holders", []), key=lambda holder: -holder.get("bytes", 0))[:_HOLDERS]
     rows = [
         [
@@ -79,8 +80,17 @@ def _end_of(ranks: list[RankRecord], *, several: bool) -> list[Block]:
     return [callout, Grid(columns, rows)] if rows else [callout]
 
 
+def _about_the_crash(subject: Subject) -> Finding | None:
+    """The finding that advises on having run out of memory. It is shown with the error, not a second time."""
+    states = (rank.state for rank in subject.ranks if rank.state.get("status") == "failed")
+    if not any((state.get("error") or ErrorInfo()).get("out_of_memory") for state in states):
+        return None
+    return next((finding for finding in subject.findings if finding.kind == "memory_pressure"), None)
+
+
 def findings(subject: Subject) -> Section | None:
-    found = find(subject.record)
+    shown = _about_the_crash(subject)
+    found = [finding for finding in subject.findings if finding is not shown]
     blocks: list[Block] = [_callout(finding) for finding in found[:_FINDINGS]]
     if len(found) > _FINDINGS:
         blocks.append(Prose(f"{len(found) - _FINDINGS} more are in run.findings."))
