@@ -32,6 +32,10 @@ def _layers_at(window: Window, step: int) -> dict[str, float]:
     return dict(zip(rows["layer"][here], rows["grad_norm"][here].tolist(), strict=True))
 
 
+def _layer_of(parameter: str) -> str:
+    return parameter.removesuffix(".weight").removesuffix(".bias")
+
+
 def non_finite(window: Window, meta: Meta) -> Finding | None:
     """The loss or the gradient became NaN or infinite."""
     bad_loss = window["nan_loss"] | np.isinf(window["loss"])
@@ -53,8 +57,8 @@ def non_finite(window: Window, meta: Meta) -> Finding | None:
         evidence["layers"] = broken[-_LISTED:]
         if what == "gradient":
             # Backward runs from the last layer to the first, and spoils every layer after it goes wrong.
-            location = evidence["layer"] = broken[-1]
-            message += f" In the order of backward, the first bad layer is {location}."
+            location = evidence["layer"] = _layer_of(broken[-1])
+            message += f" In the order of backward, the first bad layer is `{location}`."
     harmless = bool(window["skipped"][bad].all() and not bad[-1])
     return Finding(
         "non_finite",
@@ -158,15 +162,20 @@ def no_gradient(window: Window, meta: Meta) -> Finding | None:
     if window.start + len(window) < LEARNING_STEPS:
         return None
     if names := window.state.get("no_gradient"):
+        advice = (
+            "Look for a layer that forward never calls, or for .detach(), .data or torch.no_grad() on the "
+            "way to the loss. If this is meant, call requires_grad_(False) on them."
+            if measured(window["grad_norm"]).any()
+            else "No parameter learns. If the model was built again, build the optimizer again; and check "
+            "that backward() is called, and that zero_grad() does not run between it and step()."
+        )
         return Finding(
             "no_gradient",
             "warning",
             f"{format_count(len(names), 'parameter')} in the optimizer got no gradient, or only zeros: "
             f"{name_some(names)}.",
             {"parameters": list(names)},
-            "Look for a layer that forward never calls, or for .detach(), .data or torch.no_grad() on "
-            "the way to the loss. If the model was built again, build the optimizer again. If this is "
-            "meant, call requires_grad_(False) on them.",
+            advice,
             names[0],
         )
     for column, what, advice in (

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.window import Floats, Window, median
+from nbtrain.analysis.window import Flags, Floats, Window, median
 from nbtrain.record.state import Meta
 from nbtrain.units import format_count
 
 # Steady steps that a finding about time needs.
 MIN_STEPS = 8
+# A cause must strike this often before it is a pattern, and not the machine's hiccup.
+REPEATS = 3
 _PARTS = 5
 _MIN_PART_STEPS = 8
 
@@ -41,6 +43,20 @@ def lasting_share(window: Window, cost: Floats) -> Share | None:
     fraction = min(median(np.add.reduceat(cost, edges) / whole) or 0.0, 1.0)
     step_ms = median(whole / np.diff(edges, append=count)) or 0.0
     return Share(fraction, fraction * step_ms, step_ms)
+
+
+def largest_costs(cost: Floats) -> Flags:
+    """The steps that hold the bulk of a cost. The machine's own hiccups land among them, and are shorter."""
+    return cost >= 0.5 * float(np.average(cost, weights=cost))
+
+
+def period_of(steps: Floats) -> int | None:
+    """The distance at which these steps recur, if they do."""
+    gaps = np.diff(steps)
+    if len(gaps) < REPEATS:
+        return None
+    period = int(np.median(gaps))
+    return period if period > 1 and (gaps == period).mean() >= 0.8 else None
 
 
 def not_enough_steps(window: Window, meta: Meta) -> Finding | None:

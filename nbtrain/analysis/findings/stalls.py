@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.phrases import name_steps
-from nbtrain.analysis.findings.shares import MIN_STEPS
+from nbtrain.analysis.findings.shares import MIN_STEPS, REPEATS, largest_costs, period_of
 from nbtrain.analysis.findings.waiting import training_loader, weigh
 from nbtrain.analysis.window import Flags, Floats, Window, median
 from nbtrain.record.state import Meta
@@ -19,8 +19,6 @@ SLOW_FACTOR = 2.5
 SLOW_MS = 10.0
 SHARE = 0.10
 VALIDATION_SHARE = 0.25
-# A cause must strike this often before it is a pattern, and not the machine's hiccup.
-REPEATS = 3
 # A healthy model compiles again for a first new shape, a smaller last batch and evaluation.
 RECOMPILES = 4
 _LISTED = 20
@@ -132,15 +130,14 @@ def _epoch_start(window: Window, rows: Flags, excess: Floats) -> _Cause:
 def _in_phase(window: Window, rows: Flags, excess: Floats, phase: str) -> _Cause:
     lost = float(excess[rows].sum())
     why = "the time went between the phases" if phase == "other" else f"the time went in {phase}"
-    # The machine's own hiccups land among the real ones, and are shorter.
-    large = rows & (excess >= 0.5 * np.average(excess[rows], weights=excess[rows]))
-    if period := _period(window["step"][large]):
+    large = largest_costs(np.where(rows, excess, 0.0))
+    if period := period_of(window["step"][large]):
         advice = (
             f"Something runs every {period:,} steps, such as saving, plotting or sampling. "
             "Do it less often, or in the background."
         )
         # What ends an epoch is usually meant, and is small beside an epoch of real length.
-        per_epoch = period == _period(window["step"][window["epoch_start"]])
+        per_epoch = period == period_of(window["step"][window["epoch_start"]])
         return _Cause(
             "periodic", large, float(excess[large].sum()), why, advice, "info" if per_epoch else "warning"
         )
@@ -150,15 +147,6 @@ def _in_phase(window: Window, rows: Flags, excess: Floats, phase: str) -> _Cause
         "other": "--lines (lines=True) shows which line it is.",
     }.get(phase, "Look for batches that differ in size, or for other programs that use this machine.")
     return _Cause(phase, rows, lost, why, advice)
-
-
-def _period(steps: Floats) -> int | None:
-    """The distance at which these steps recur, if they do."""
-    gaps = np.diff(steps)
-    if len(gaps) < REPEATS:
-        return None
-    period = int(np.median(gaps))
-    return period if period > 1 and (gaps == period).mean() >= 0.8 else None
 
 
 def recompiles(window: Window, meta: Meta) -> Finding | None:

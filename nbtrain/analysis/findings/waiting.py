@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.phrases import name_line
-from nbtrain.analysis.findings.shares import Share, lasting_share
+from nbtrain.analysis.findings.shares import Share, largest_costs, lasting_share, period_of
 from nbtrain.analysis.window import Window, median
 from nbtrain.record.state import LoaderInfo, Meta
 from nbtrain.units import format_count, format_ms
@@ -136,7 +136,17 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
         message += f"; {part:.0%} is between {start} and {end}"
         if gap["from_code"] and gap["to_code"]:
             advice = f"Look at what runs after `{gap['from_code']}` and before `{gap['to_code']}`. {advice}"
-    if np.nansum(window.of_steady("gc_ms")) > 0.5 * np.nansum(window.of_steady("other_ms")):
+    other = np.maximum(np.nan_to_num(window.of_steady("other_ms")), 0)
+    if period := period_of(window.of_steady("step")[largest_costs(other)]):
+        evidence["period"] = period
+        advice = f"It comes every {period:,} steps. {advice}"
+    if not np.nansum(window.of_steady("forward_ms")):
+        severity = "info"
+        advice = (
+            "No module was seen being called, so this includes the forward pass, as it does for a compiled "
+            "function or a model made of plain tensors. nbtrain.region can time it apart."
+        )
+    elif np.nansum(window.of_steady("gc_ms")) > 0.5 * other.sum():
         advice = f"Most of it is Python's garbage collector: is gc.collect() called in the loop? {advice}"
     return Finding(
         "other_heavy",

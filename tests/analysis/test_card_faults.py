@@ -1,0 +1,199 @@
+"""Faults that only a GPU can have, planted in real loops on the simulated card and on a real one."""
+
+import contextlib
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from nbtrain.capture import active, telemetry
+from tests.analysis.reading import findings_of, kinds, top, warnings_of
+from tests.contract.rigs import Planted, make_rig, quietly, trainer
+
+MB = 10**6
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    if request.param == "simulated":
+        # Its tensors are really the host's, where larger ones may not be granted.
+        request.getfixturevalue("card").gpus[0].total_bytes = 2000 * MB
+    yield from make_rig(request)
+
+
+@pytest.fixture
+def simulated(request):
+    request.param = "simulated"
+    yield from make_rig(request)
+
+
+def train(rig, model, steps=30, after_step=lambda loss: None, **options):
+    step = trainer(model, rig.device)
+    with quietly(**options) as run:
+        for _ in range(steps):
+            after_step(step())
+    return run
+
+
+@pytest.fixture
+def sampling(monkeypatch):
+    """A function that waits for NVML to be read, since virtual time passes faster than the sampler's."""
+    monkeypatch.setattr(telemetry, "interval_at", lambda age: 0.001)
+
+    def wait(*_):
+        table = active.recorders[0].rank["system"]
+        seen = len(table)
+        while len(table) < seen + 2:
+            time.sleep(0.001)
+
+    return wait
+
+
+def float32_only(run):
+    """These models are in float32, which is a finding of its own."""
+    return [kind for kind in kinds(run) if kind != "precision"]
+
+
+def test_a_busy_card_gets_no_warning(gpu):
+    assert warnings_of(train(gpu, Planted(lambda: gpu.busy(10), lambda: gpu.busy(20)))) == []
+
+
+def test_tiny_kernels_are_launch_bound_and_larger_batches_fix_it(simulated, sampling):
+    card = simulated.card
+
+    def model(kernel_ms):
+        def launch():
+            for _ in range(20):
+                card.host(0.2)
+                card.kernel(kernel_ms)
+
+        card.gpus[0].utilization = min(round(100 * kernel_ms / 0.2), 100)
+        return Planted(launch, launch)
+
+    finding = top(train(simulated, model(0.03), after_step=sampling), "launch_bound")
+    assert finding.gain == pytest.approx(0.85, abs=0.02)
+    assert "larger batches" in finding.advice
+    assert float32_only(train(simulated, model(0.5), after_step=sampling)) == []
+
+
+@pytest.mark.gpu
+def test_a_deep_thin_model_is_launch_bound_on_a_real_card():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(200))).cuda()
+    step, deadline = trainer(model, "cuda"), time.monotonic() + 4
+    with quietly(grad_norms=False) as run:
+        while time.monotonic() < deadline:
+            step()
+    assert "launch_bound" in kinds(run)
+
+
+def test_reading_the_loss_in_every_step_stalls_the_card(gpu):
+    def run(read, **options):
+        def after_step(loss):
+            read(loss)
+            gpu.host(4.5)
+
+        return train(gpu, Planted(lambda: gpu.busy(8), lambda: gpu.busy(8)), after_step=after_step, **options)
+
+    (hint,) = (each for each in findings_of(run(lambda loss: loss.item())) if each.kind == "host_sync")
+    assert "--find-syncs" in hint.advice
+    assert "host_sync" not in kinds(run(lambda loss: loss.detach()))
+
+
+def test_a_leak_on_the_card(gpu):
+    kept = []
+    finding = top(
+        train(gpu, Planted(lambda: gpu.busy(1)), 40, lambda _: kept.append(gpu.allocate(20 * MB))),
+        "memory_leak",
+    )
+    assert finding.evidence["bytes_per_step"] == pytest.approx(20 * MB, rel=0.1)
+    assert finding.message.startswith("GPU memory grows")
+
+
+def capacity():
+    return torch.cuda.get_device_properties(0).total_memory
+
+
+def hungry(nbytes):
+    return Planted(lambda: torch.empty(int(nbytes), dtype=torch.uint8, device="cuda"))
+
+
+def test_a_nearly_full_card(gpu):
+    finding = top(train(gpu, hungry(0.91 * capacity()), 12), "memory_pressure")
+    assert finding.evidence["headroom_bytes"] == pytest.approx(0.09 * capacity(), rel=0.1)
+    torch.cuda.empty_cache()
+    assert "memory_pressure" not in kinds(train(gpu, hungry(0.45 * capacity()), 12))
+    torch.cuda.empty_cache()
+
+
+def test_running_out_of_memory(gpu):
+    step = trainer(hungry(2 * capacity()), gpu.device)
+    with contextlib.suppress(torch.OutOfMemoryError), quietly() as run:
+        step()
+    assert "during forward" in top(run, "memory_pressure", "critical").message
+
+
+def test_batches_that_grow_fragment_the_card_and_padding_fixes_it(gpu):
+    def run(sizes):
+        sizes = iter(sizes)
+        try:
+            return train(gpu, Planted(lambda: hungry(next(sizes) * capacity()).on_forward()), 20)
+        finally:
+            torch.cuda.empty_cache()
+
+    finding = top(run(0.2 + 0.005 * step for step in range(20)), "fragmentation")
+    assert finding.evidence["alloc_retries"] > 0
+    assert "padding" in finding.advice
+    assert "fragmentation" not in kinds(run([0.3] * 20))
+
+
+def test_a_hot_card(simulated, sampling):
+    chip, steps = simulated.card.gpus[0], iter(range(100))
+
+    def heat(loss):
+        if next(steps) == 5:
+            chip.throttle, chip.sm_clock_mhz, chip.temperature_c = 0x20, 705, 91
+        simulated.card.host(10)
+        sampling()
+
+    def model():
+        return Planted(lambda: simulated.busy(10))
+
+    assert (
+        "at 705 MHz instead of 1410 (91 °C)"
+        in top(train(simulated, model(), after_step=heat), "throttled").message
+    )
+    chip.throttle, chip.sm_clock_mhz = 0x1, 1410
+    assert "throttled" not in kinds(train(simulated, model(), after_step=heat))
+
+
+@pytest.mark.gpu
+def test_throttling_is_reported_as_nvml_gives_it_on_a_real_card():
+    model = nn.Sequential(nn.Linear(4, 4096), *(nn.Linear(4096, 4096) for _ in range(4)))
+    step, x, deadline = trainer(model, "cuda"), torch.ones(4096, 4, device="cuda"), time.monotonic() + 5
+    with quietly() as run:
+        while time.monotonic() < deadline:
+            step(x).item()
+    held = (run.system["throttle"].dropna().astype(int) & 0xEC != 0).mean()
+    if held > 0.8 or held < 0.1:
+        assert ("throttled" in kinds(run)) == (held > 0.8)
+
+
+def test_float32_on_tensor_cores_and_autocast_fixes_it(gpu):
+    if torch.cuda.get_device_capability() < (7, 0):
+        pytest.skip("this card has no tensor cores")
+
+    def model():
+        return Planted(lambda: gpu.busy(10), lambda: gpu.busy(20))
+
+    assert "torch.autocast" in top(train(gpu, model()), "precision", "info").advice
+    with torch.autocast("cuda", dtype=torch.float16):
+        assert "precision" not in kinds(train(gpu, model()))
+
+
+def test_a_t4_is_not_told_to_use_bfloat16(simulated):
+    chip = simulated.card.gpus[0]
+    chip.name, chip.capability = "Tesla T4", (7, 5)
+    advice = top(train(simulated, Planted(lambda: simulated.busy(10))), "precision", "info").advice
+    assert "torch.float16" in advice
+    assert "bfloat16" not in advice
