@@ -35,7 +35,7 @@ def charts_html(record: Record) -> str:
     from nbtrain.views.picture import png_of
 
     png = base64.b64encode(png_of(record)).decode()
-    picture = f'<img class="nbt-stand-in" alt="Charts of the run" src="data:image/png;base64,{png}">'
+    picture = f'<img class="nbd-stand-in" alt="Charts of the run" src="data:image/png;base64,{png}">'
     if not assets.built():
         return f'<div style="max-width:100%;overflow:auto">{picture}</div>'
     # The notebook holds the picture a second time, for viewers that show no HTML.
@@ -49,7 +49,7 @@ def charts_html(record: Record) -> str:
 
 def snapshot_html(key: str, line: str, frame: Frame | None, status: Status) -> str:
     """What stands in for the widget with this `key`, which hides it: a line of text, upgraded to charts."""
-    content = f'<div class="nbt-stand-in">{html.escape(line)}</div>'
+    content = f'<div class="nbd-stand-in">{html.escape(line)}</div>'
     if frame is not None:
         content = _block(key, _encode(frame, status, level=1), content)
     return f'<div class="tex2jax_ignore mathjax_ignore" data-nbtrain-snapshot="{key}">{content}</div>'
@@ -61,7 +61,8 @@ def _encode(frame: Frame, status: Status | None, *, level: int) -> str:
 
 
 def _code() -> str:
-    return f'<style>{assets.styles()}</style><script>(()=>{{"use strict";{assets.script("saved.js")}}})()</script>'
+    script = f'(()=>{{"use strict";{assets.script("saved.js")}}})()'
+    return f"<style>{assets.styles()}</style><script>{script}</script>"
 
 
 def _block(key: str, data: str, stand_in: str) -> str:

@@ -42,6 +42,7 @@ class Buckets:
         self.capacity, self.width = capacity, width
         self._sliding = sliding
         self._start = self._used = 0
+        self._broken: set[int] = set()
         self._sums, self._minima = _blank(0, capacity)
 
     def add(self, series: Array, x: Array, values: Array) -> None:
@@ -58,6 +59,7 @@ class Buckets:
         if not finite.all():
             for plane, found in ((_FIRST_NAN, np.isnan(values)), (_FIRST_INF, np.isinf(values))):
                 np.minimum.at(minima[plane], cell[found], x[found])
+            self._broken.update(np.unique(series[~finite]).tolist())
             cell, x, values = cell[finite], x[finite], values[finite]
         values = np.minimum(np.maximum(values, -_LARGEST), _LARGEST)
         np.add.at(sums[_TOTAL], cell, values)
@@ -72,20 +74,17 @@ class Buckets:
         filled = sums[_COUNT] > 0
         count = np.maximum(sums[_COUNT], 1)
         x, y = sums[_X_TOTAL] / count, (sums[_TOTAL] / count).astype(np.float32)
-        low, high = minima[_LOW].astype(np.float32), (-minima[_MINUS_HIGH]).astype(np.float32)
-        marked = np.isfinite(minima[_FIRST_NAN:])
-        facts = (filled.all(1), (low < high).any(1), *marked.any(2))
-        result = []
-        for row, (dense, spread, nan, inf) in enumerate(zip(*(f.tolist() for f in facts), strict=True)):
-            kept = slice(None) if dense else filled[row]
-            points = Points(x[row][kept], y[row][kept])
-            if spread:
-                points.low, points.high = low[row][kept], high[row][kept]
-            if nan:
-                points.nan = minima[_FIRST_NAN, row][marked[0, row]]
-            if inf:
-                points.inf = minima[_FIRST_INF, row][marked[1, row]]
-            result.append(points)
+        result = [
+            Points(x[row], y[row]) if dense else Points(x[row][filled[row]], y[row][filled[row]])
+            for row, dense in enumerate(filled.all(1).tolist())
+        ]
+        low, high = minima[_LOW].astype(np.float32), -minima[_MINUS_HIGH].astype(np.float32)
+        for row in (low < high).any(1).nonzero()[0].tolist():
+            result[row].low, result[row].high = low[row][filled[row]], high[row][filled[row]]
+        for row, number in enumerate(series):
+            if number in self._broken:
+                nan, inf = (first[np.isfinite(first)] for first in minima[_FIRST_NAN:, row])
+                result[row].nan, result[row].inf = nan if len(nan) else None, inf if len(inf) else None
         return result
 
     def totals(self, series: Sequence[int], limit: int) -> tuple[Array, Array, Array]:
@@ -97,7 +96,7 @@ class Buckets:
         rows = np.asarray(series, np.intp)
         self._grow(max(series, default=-1) + 1)
         span = slice(max(self._used - limit, 0) if self._sliding else 0, self._used)
-        sums, minima = self._sums[:, rows, span], self._minima[:, rows, span]
+        sums, minima = self._sums.take(rows, 1)[..., span], self._minima.take(rows, 1)[..., span]
         if self._sliding:
             return sums, minima
         factor = _factor(self._start, self._start + self._used - 1, limit)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nbtrain.record.model import Record
+from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.schema import PHASES
 from nbtrain.record.state import RankState
 from nbtrain.views import history as limits
-from nbtrain.views.decimation import Array, Points
+from nbtrain.views.decimation import Array, Buckets, Points
 from nbtrain.views.history import Key, StepHistory, SystemHistory
 from nbtrain.views.layers import MAX_COLUMNS, Heat, LayerHistory
 from nbtrain.views.panels import Line, Panel, Plan, plan_steps, system_panels
@@ -22,6 +22,8 @@ from nbtrain.views.panels import Line, Panel, Plan, plan_steps, system_panels
 _OPEN_POINTS = 16_000
 _FOLDED_POINTS = 8_000
 _FEWEST_POINTS = 8
+# Step times jitter, and a stack of jagged areas cannot be read.
+_STACK_POINTS = 96
 _PLANNED_POINTS = 200
 
 
@@ -57,29 +59,23 @@ class _Framer:
         self._planned_for: object = None
         self._system_panels: list[Panel] = []
         self._heat: Heat | None = None
-        self._detail = 0.0
+        self._clock: Points | None = None
+        self._detail: float | None = None
 
-    def frame(self, record: Record, detail: float) -> Frame:
+    def frame(self, record: Record, detail: float, samples: bool) -> Frame:
         ranks = list(record.ranks)
         world_size = max(record.meta.get("world_size", 1), len(ranks))
         state = ranks[0].state if ranks else RankState()
         steps = self._steps
         steps.update(ranks, world_size)
-        if self._system.update(ranks) or detail != self._detail:
-            series = self._system.series
-            found = self._system.buckets.points(list(series.values()), _scaled(192, detail))
-            self._system_panels = system_panels(dict(zip(series, found, strict=True)))
-        if self._layers.update(ranks) or detail != self._detail:
-            self._heat = self._layers.heat(_scaled(MAX_COLUMNS, min(2 * detail, 1)))
-        self._detail = detail
+        if samples or detail != self._detail:
+            self._read_samples(ranks, detail)
 
-        frame = Frame(span=steps.span, bucket_steps=int(steps.overview.width), heat=self._heat)
+        frame = Frame(span=steps.span, bucket_steps=int(steps.overview.width))
+        frame.heat, frame.clock = self._heat, self._clock
         frame.panels = [*self._step_panels(state, detail), *self._system_panels]
         if Key("skipped") in steps.series:
             frame.skipped = steps.overview.points([steps.series[Key("skipped")]], 1000)[0].nan
-        if self._system_panels and Key("start_s") in steps.series:
-            clock = steps.overview.points([steps.series[Key("start_s")]], limits.OVERVIEW_POINTS)[0]
-            frame.clock = Points(clock.x, clock.y)
         if world_size > 1 and steps.latest:
             frame.ranks = _compare(steps.latest)
         if world_size > limits.MAX_OVERLAID_RANKS:
@@ -88,20 +84,31 @@ class _Framer:
             frame.notes.append(f"The first {limits.MAX_NAMES} logged names are drawn; run.metrics has all.")
         return frame
 
+    def _read_samples(self, ranks: list[RankRecord], detail: float) -> None:
+        if self._system.update(ranks) or detail != self._detail:
+            series = self._system.series
+            found = self._system.buckets.points(list(series.values()), _scaled(limits.SYSTEM_POINTS, detail))
+            self._system_panels = system_panels(dict(zip(series, found, strict=True)))
+        if self._layers.update(ranks) or detail != self._detail:
+            self._heat = self._layers.heat(_scaled(MAX_COLUMNS, min(2 * detail, 1)))
+        self._detail, self._clock = detail, None
+        if self._system_panels and Key("start_s") in self._steps.series:
+            (clock,) = self._points(self._steps.overview, [Key("start_s")], _STACK_POINTS).values()
+            self._clock = Points(clock.x, clock.y)
+
     def _step_panels(self, state: RankState, detail: float) -> list[Panel]:
         steps = self._steps
         schedules = dict(state.get("schedules", {}))
         if (wanted := (list(steps.series), list(schedules))) != self._planned_for:
             self._plans, self._planned_for = plan_steps(steps.series, schedules), wanted
-        data = self._read(folded=False, budget=_OPEN_POINTS, detail=detail)
-        data |= self._read(folded=True, budget=_FOLDED_POINTS, detail=detail)
+        data = self._read(detail)
         panels = []
         for plan, keys in self._plans:
             lines = [
                 Line(line.label, line.colour, line.dashed, *data[key])
                 for line, key in zip(plan.lines, keys, strict=True)
             ]
-            panel = replace(plan, lines=lines)
+            panel = Panel(**{**vars(plan), "lines": lines})
             if panel.stacked:
                 panel.lines = [lines[0], *filter(None, map(_part, lines[1:]))]
                 panel.source = state.get("time_source")
@@ -115,18 +122,29 @@ class _Framer:
             panels.append(panel)
         return panels
 
-    def _read(self, *, folded: bool, budget: int, detail: float) -> dict[Key, tuple[Points, Points | None]]:
+    def _read(self, detail: float) -> dict[Key, tuple[Points, Points | None]]:
         steps = self._steps
-        keys = [key for panel, keys in self._plans if panel.folded == folded for key in keys]
-        if not keys or steps.span is None:
-            return {}
-        numbers = [steps.series[key] for key in keys]
-        limit = _scaled(min(budget // len(keys), limits.OVERVIEW_POINTS), detail)
-        overview = steps.overview.points(numbers, limit)
-        if folded or steps.span[1] - steps.span[0] < limit:
-            return {key: (points, None) for key, points in zip(keys, overview, strict=True)}
-        recent = steps.recent.points(numbers, min(limits.RECENT_STEPS, limit))
-        return dict(zip(keys, zip(overview, recent, strict=True), strict=True))
+        lines: list[Key] = []
+        stack: list[Key] = []
+        folded: list[Key] = []
+        for panel, keys in self._plans:
+            (folded if panel.folded else stack if panel.stacked else lines).extend(keys)
+        most = limits.OVERVIEW_POINTS
+        limit = _scaled(min(_OPEN_POINTS // (len(lines) or 1), most), detail)
+        overview = self._points(steps.overview, lines, limit)
+        overview |= self._points(steps.overview, stack, min(limit, _STACK_POINTS))
+        recent = {}
+        if steps.span and steps.span[1] - steps.span[0] >= min(limit, _STACK_POINTS):
+            # Lines that have not been merged yet hold their latest steps already.
+            merged = steps.span[1] - steps.span[0] >= limit or steps.overview.width > 1
+            recent = self._points(steps.recent, stack + lines * merged, min(limits.RECENT_STEPS, limit))
+        limit = _scaled(min(_FOLDED_POINTS // (len(folded) or 1), most), detail)
+        overview |= self._points(steps.overview, folded, limit)
+        return {key: (points, recent.get(key)) for key, points in overview.items()}
+
+    def _points(self, buckets: Buckets, keys: list[Key], limit: int) -> dict[Key, Points]:
+        found = buckets.points([self._steps.series[key] for key in keys], limit) if keys else []
+        return dict(zip(keys, found, strict=True))
 
 
 def _scaled(points: int, detail: float) -> int:
@@ -185,11 +203,15 @@ _framers: WeakKeyDictionary[Record, _Framer] = WeakKeyDictionary()
 _lock = threading.RLock()
 
 
-def frame_of(record: Record, detail: float = 1.0) -> Frame:
-    """The run's charts now. Only rows added since the last call are read; `detail` below 1 thins it."""
+def frame_of(record: Record, detail: float = 1.0, *, samples: bool = True) -> Frame:
+    """The run's charts now. Only rows added since the last call are read.
+
+    `detail` below 1 thins the frame. With `samples=False` the system's charts and the heat map, whose
+    samples come slowly, may be those of the last frame.
+    """
     with _lock:
         # Taken out while it works, so that an interrupt cannot leave it half updated.
         framer = _framers.pop(record, None) or _Framer()
-        frame = framer.frame(record, detail)
+        frame = framer.frame(record, detail, samples)
         _framers[record] = framer
     return frame

@@ -1,6 +1,6 @@
 """What the kernel can know about the notebook in front of it, and outputs that can be rewritten.
 
-Every private attribute of IPython, ipykernel and ipywidgets that the views need is read here, with a fallback.
+All that the views need of IPython's and ipywidgets' private parts is read here, with a fallback.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from nbtrain.record.table import Arrays, Cursor, Table
 from nbtrain.views.decimation import Array, Buckets
 
 OVERVIEW_POINTS = 384
+SYSTEM_POINTS = 128
 RECENT_STEPS = 200
 # More ranks than this are pooled into one line, whose band spans them all.
 MAX_OVERLAID_RANKS = 8
@@ -155,7 +156,7 @@ class SystemHistory:
         self._clear()
 
     def _clear(self) -> None:
-        self.buckets = Buckets(OVERVIEW_POINTS // 2, width=0.125)
+        self.buckets = Buckets(SYSTEM_POINTS, width=0.125)
         self.series: dict[str, int] = {}
         self._reading = Reading()
 

@@ -7,30 +7,42 @@ from typing import Any
 
 import numpy as np
 
+from nbtrain.views.decimation import Array
+
+_PADDING = bytes(8)
+
 
 def pack(**parts: Any) -> bytes:
     """The length of a JSON header, the header, then its arrays, each aligned to eight bytes.
 
-    In the header an array is ``{"$": [offset, length, bytes per value]}``. Equal arrays are stored once,
-    which is how lines share their steps.
+    In the header a field `x` that holds an array is ``"$x": "<offset> <length> <bytes per value>"``.
+    Equal arrays are stored once, which is how lines share their steps.
     """
     offsets: dict[bytes, int] = {}
+    chunks: list[bytes] = []
     size = 0
 
-    def plain(value: Any) -> Any:
+    def stored(array: Array) -> str:
         nonlocal size
-        if isinstance(value, np.ndarray):
-            data = value.tobytes()
-            offset = offsets.get(data)
-            if offset is None:
-                offset = offsets[data] = size
-                size += len(data) + -len(data) % 8
-            return {"$": (offset, value.size, value.itemsize)}
+        data = array.tobytes()
+        offset = offsets.setdefault(data, size)
+        if offset == size and data:
+            chunks.extend((data, _PADDING[: -len(data) % 8]))
+            size += len(data) + -len(data) % 8
+        return f"{offset} {array.size} {array.itemsize}"
+
+    def plain(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        return {name: item for name, item in vars(value).items() if item is not None and item is not False}
+        fields = {}
+        for name, item in vars(value).items():
+            if type(item) is np.ndarray:
+                fields["$" + name] = stored(item)
+            elif item is not None and item is not False:
+                fields[name] = item
+        return fields
 
-    header = json.dumps(parts, default=plain, separators=(",", ":"), allow_nan=False).encode()
+    options: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "check_circular": False}
+    header = json.dumps(parts, default=plain, **options).encode()
     header += b" " * (-(len(header) + 4) % 8)
-    arrays = (part for data in offsets for part in (data, bytes(-len(data) % 8)))
-    return b"".join((len(header).to_bytes(4, "little"), header, *arrays))
+    return b"".join((len(header).to_bytes(4, "little"), header, *chunks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtrain.record.schema import PHASES
@@ -153,13 +153,12 @@ def system_panels(points: Mapping[str, Points]) -> list[Panel]:
     """The panels against time. A reading that is zero throughout, as with no workers, has no line."""
     panels = []
     for index, (title, unit, labels) in enumerate(_SYSTEM):
+        columns = [c for c in labels if c in points and (not c.startswith("workers") or points[c].y.any())]
         lines = [
-            Line(label, _colour(number), column == "power_limit_w", points[column])
-            for number, (column, label) in enumerate(labels.items())
-            if column in points and (points[column].y.any() or not column.startswith("workers"))
+            Line(labels[column], _colour(number), column == "power_limit_w", points[column])
+            for number, column in enumerate(columns)
         ]
-        if any(line.points is not None and len(line.points.x) > 1 for line in lines):
-            lines = [replace(line, colour=_colour(number)) for number, line in enumerate(lines)]
+        if any(len(points[column].x) > 1 for column in columns):
             source = "a busy core is 100%" if unit == "%" and "cpu_percent" in points else None
             panels.append(
                 Panel(f"system{index}", title, unit, lines, timed=True, folded=index > 0, source=source)

@@ -59,9 +59,9 @@ def progress_of(record: Record) -> Progress:
 
 
 def progress_line(record: Record) -> str:
-    """The run's name, its progress and a job's latest note, with nothing that a terminal would obey."""
+    """The run's name, its progress and a job's first note, with nothing that a terminal would obey."""
     name = record.meta.get("name") or "nbtrain"
-    line = "; ".join([f"{name}: {progress_of(record).line()}", *record.meta.get("notes", [])[-1:]])
+    line = "; ".join([f"{name}: {progress_of(record).line()}", *record.meta.get("notes", [])[:1]])
     return "".join(character if character.isprintable() else " " for character in line)
 
 

@@ -41,7 +41,7 @@ def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = 
         if text:
             value, space, unit = text.partition(" ")
             figures.append((label, value, space + unit))
-    remarks = [Remark("note", "note", note) for note in notes_of(record)[-_MOST_NOTES:]]
+    remarks = [Remark("note", "note", note) for note in notes_of(record)[:_MOST_NOTES]]
     remarks += [Remark(f.kind, f.severity, f.message, f.advice or None) for f in findings[:_MOST_FINDINGS]]
     return Status(
         name=str(record.meta.get("name") or "nbtrain"),
@@ -54,9 +54,9 @@ def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = 
 
 
 def notes_of(record: Record) -> list[str]:
-    """The ranks' notes, then the job's, each once."""
+    """The job's notes, then its ranks', each once."""
     notes = [note for rank in record.ranks for note in rank.state.get("notes", ())]
-    return list(dict.fromkeys([*notes, *record.meta.get("notes", ())]))
+    return list(dict.fromkeys([*record.meta.get("notes", ()), *notes]))
 
 
 def _details(record: Record, progress: Progress) -> list[str]:

@@ -19,6 +19,8 @@ from nbtrain.views.progress import Progress, progress_of
 from nbtrain.views.status import Status, status_of
 
 _FRAME_EVERY_S = 0.3
+# System load and gradients are sampled slowly, so only one frame in this many reads them.
+_SAMPLES_EVERY = 4
 _FINDINGS_EVERY_S = 3.0
 _FINDINGS_STEPS = 500
 
@@ -67,6 +69,7 @@ class Feed:
         self._pace = Pace(_FRAME_EVERY_S, share=share, wait_s=_FRAME_EVERY_S)
         self._findings_pace = Pace(_FINDINGS_EVERY_S, share=share / 3, wait_s=_FINDINGS_EVERY_S / 2)
         self._findings: list[Finding] = []
+        self._sent = 0
         self.frame: Frame
         self.progress: Progress
         self.status: Status
@@ -90,7 +93,9 @@ class Feed:
         self.send(record)
 
     def _message(self, record: Record) -> bytes:
-        self.frame, self.progress = frame_of(record), progress_of(record)
+        samples = self._sent % _SAMPLES_EVERY == 0 or record.status != "running" or self._sent < _SAMPLES_EVERY
+        self._sent += 1
+        self.frame, self.progress = frame_of(record, samples=samples), progress_of(record)
         self.status = status_of(record, self.progress, self._findings)
         return pack(frame=self.frame, status=self.status, ramp=HEAT)
 

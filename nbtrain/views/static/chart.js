@@ -95,7 +95,7 @@ export class Chart extends Plot {
 
   stackOptions() {
     const area = (colour, alpha) => ({ fill: this.paint(colour, alpha), width: 0, points: { show: false }, pxAlign: 0 });
-    const slowest = { ...area("muted", "22"), stroke: this.paint("muted", "66"), width: 0.75 };
+    const slowest = area("muted", "24");
     return { series: [{}, slowest, ...this.lines.slice(1).reverse().map(({ colour }) => area(colour))], yAxis: this.yAxis() };
   }
 
@@ -166,7 +166,7 @@ export class Chart extends Plot {
           if (!this.hidden.delete(label)) this.hidden.add(label);
           this.board.draw();
         });
-        toggle.className = "nbt-key";
+        toggle.className = "nbd-key";
         toggle.prepend(swatch(colour, shape));
         press(toggle, shown);
         return toggle;
@@ -205,7 +205,7 @@ export class Chart extends Plot {
     const readings = x == null ? [] : this.readings(x);
     const { text = "", broken = false } = readings[0] ?? this.latest();
     this.value.textContent = text;
-    this.value.classList.toggle("nbt-broken", broken);
+    this.value.classList.toggle("nbd-broken", broken);
     const dots = readings.filter((reading) => !reading.broken && !this.panel.stacked);
     this.cross(x, dots.map(({ line, index, at }) => [at, this.scaled(line.drawn[index]) ?? NaN, line.colour]));
   }

@@ -8,8 +8,17 @@ import { Picker } from "./picker.js";
 import { RankBars } from "./ranks.js";
 import { interpolate } from "./series.js";
 
-const CARD_WIDTH = 290;
-const MOST_COLUMNS = 4;
+// The widths from which the grid has two, three and four columns.
+const BREAKPOINTS = [540, 820, 1360];
+
+// Which cards take two columns, so that no row has a hole: the favourites if they fit, else the last ones.
+function widened(count, columns, favourites) {
+  const spare = (columns - (count % columns)) % columns;
+  const last = Array.from({ length: spare }, (_, index) => count - 1 - index);
+  const fits = (wide) => wide.every((index) => (index + wide.filter((other) => other < index).length) % columns < columns - 1);
+  const choices = [favourites, favourites.slice(0, 1)].map((first) => [...new Set([...first, ...last])].slice(0, spare));
+  return choices.find(fits) ?? last;
+}
 
 export class Dashboard {
   constructor(parent) {
@@ -108,7 +117,6 @@ export class Dashboard {
     this.point(this.pointer);
   }
 
-  // The first chart and the last ones widen, so that no row has a hole.
   arrange(wanted, charts) {
     for (const [key, card] of this.cards) {
       if (wanted.some(([other]) => other === key)) continue;
@@ -116,14 +124,13 @@ export class Dashboard {
       card.node.remove();
       this.cards.delete(key);
     }
-    const columns = Math.max(Math.min(Math.floor(this.width / CARD_WIDTH), MOST_COLUMNS, charts), 1);
+    const columns = Math.max(Math.min(1 + BREAKPOINTS.filter((width) => this.width >= width).length, charts), 1);
     this.grid.style.gridTemplateColumns = `repeat(${columns}, minmax(0, 1fr))`;
-    const spare = (columns - (charts % columns)) % columns;
+    const wide = widened(charts, columns, [0, wanted.findIndex(([key]) => key === "time")].filter((index) => index >= 0));
     wanted.forEach(([key, , make], index) => {
       if (!this.cards.has(key)) this.cards.set(key, make());
       const { node } = this.cards.get(key);
-      const wide = spare && (index === 0 || index > charts - spare);
-      node.style.gridColumn = index >= charts ? "1 / -1" : wide ? "span 2" : "";
+      node.style.gridColumn = index >= charts ? "1 / -1" : wide.includes(index) ? "span 2" : "";
       if (this.grid.children[index] !== node) this.grid.insertBefore(node, this.grid.children[index] ?? null);
     });
   }

@@ -2,7 +2,7 @@
 
 export function element(tag, name, ...children) {
   const node = document.createElement(tag);
-  if (name) node.className = `nbt-${name}`;
+  if (name) node.className = `nbd-${name}`;
   node.append(...children.filter((child) => child != null && child !== false));
   return node;
 }

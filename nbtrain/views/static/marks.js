@@ -49,8 +49,10 @@ export function markSkipped(plot, xs, colour) {
 
 // Values above the top of the axis.
 export function markAbove(plot, xs, colour) {
+  const unit = uPlot.pxRatio;
   plot.ctx.fillStyle = colour;
-  eachInView(plot, xs, (x) => triangle(plot.ctx, x, plot.bbox.top - 4 * uPlot.pxRatio, 3 * uPlot.pxRatio));
+  let previous = -Infinity;
+  eachInView(plot, xs, (x) => x - previous > 6 * unit && triangle(plot.ctx, (previous = x), plot.bbox.top - 4 * unit, 2.5 * unit));
 }
 
 export function markLevel(plot, value, colour) {

@@ -3,6 +3,10 @@
 import { element } from "./dom.js";
 import { clockTime, roundTicks, shortCount, timeTicks } from "./format.js";
 
+// uPlot scales a font for dense screens, and can read only a whole number of pixels.
+const AXIS_FONT = '10px system-ui, -apple-system, "Segoe UI", Roboto, sans-serif';
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: AXIS_FONT });
+
 export class Plot {
   constructor(board, timed) {
     this.board = board;
@@ -44,7 +48,7 @@ export class Plot {
     const { board } = this;
     const axis = {
       stroke: () => board.colour("muted"),
-      font: `10.5px ${board.colour("font")}`,
+      font: AXIS_FONT,
       ticks: { show: false },
       grid: { stroke: () => board.colour("grid"), width: 1 },
       gap: 5,
@@ -63,18 +67,15 @@ export class Plot {
       padding: [8, 12, 0, 0],
       cursor: { x: false, y: false, points: { show: false }, drag: { setScale: false, dist: 4 }, bind: { dblclick: () => null } },
       scales: { x: { time: false, range: () => this.xRange }, y: { range: () => this.yRange } },
-      axes: [{ ...axis, ...xAxis }, { ...axis, size: (plot, labels) => this.widthOf(plot, labels, axis.font), ...yAxis }],
+      axes: [{ ...axis, ...xAxis }, { ...axis, size: (_, labels) => this.widthOf(labels), ...yAxis }],
       hooks: { draw: [(plot) => this.decorate(plot)], setSelect: [(plot) => this.selected(plot)] },
       ...own,
     };
   }
 
   // It only grows, so that the chart does not twitch as the ticks change.
-  widthOf({ ctx }, labels, font) {
-    ctx.save();
-    ctx.font = font;
-    const widest = Math.max(0, ...(labels ?? []).map((label) => ctx.measureText(label).width));
-    ctx.restore();
+  widthOf(labels) {
+    const widest = Math.max(0, ...(labels ?? []).map((label) => ruler.measureText(label).width));
     return (this.axisWidth = Math.max(this.axisWidth ?? 34, Math.ceil(widest) + 8));
   }
 

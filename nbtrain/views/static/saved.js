@@ -9,7 +9,7 @@ async function upgrade(block) {
   if (block.upgraded || typeof DecompressionStream === "undefined") return;
   block.upgraded = true;
   const key = block.dataset.nbtrainKey;
-  const standIn = block.querySelector(".nbt-stand-in");
+  const standIn = block.querySelector(".nbd-stand-in");
   // A snapshot is replaced every few seconds. Its dashboard moves to the new block, zoom and all.
   const earlier = [...mounted].find((entry) => entry.key === key && !entry.block.isConnected);
   mounted.delete(earlier);

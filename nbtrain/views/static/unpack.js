@@ -8,10 +8,10 @@ export function unpack(data) {
   if (!buffer?.byteLength) return null;
   const length = new DataView(buffer).getUint32(0, true);
   const header = new TextDecoder().decode(new Uint8Array(buffer, 4, length));
-  return JSON.parse(header, (_, value) => {
-    if (!value?.$) return value;
-    const [offset, count, size] = value.$;
-    return new (size === 8 ? Float64Array : Float32Array)(buffer, 4 + length + offset, count);
+  return JSON.parse(header, function (key, value) {
+    if (!key.startsWith("$")) return value;
+    const [offset, count, size] = value.split(" ").map(Number);
+    this[key.slice(1)] = new (size === 8 ? Float64Array : Float32Array)(buffer, 4 + length + offset, count);
   });
 }
 

@@ -5,7 +5,7 @@ import { unpack } from "./unpack.js";
 function render({ model, el }) {
   // ipywidgets resets the styles of `el` itself, so everything lives in a child.
   const holder = document.createElement("div");
-  holder.className = "nbt-widget";
+  holder.className = "nbd-widget";
   const style = document.createElement("style");
   el.append(style, holder);
   const board = new Dashboard(holder);
