@@ -84,7 +84,9 @@ class ForwardProbe(Probe):
         below = vars(nn.Module)[_SLOT]
         self.patch(nn.Module, _SLOT, _CallSlot(self, below if isinstance(below, _CallSlot) else None))
 
-    def _begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[int, Line]:
+    def _begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
+        if torch.jit.is_tracing():  # even asking for a shape would end up in the trace
+            return None
         recorder = self.recorder
         line = calling_line(4)
         recorder.recover()

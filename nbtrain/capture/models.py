@@ -21,7 +21,7 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, str | None]:
     wrapper = None
     while True:
         parallel = next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
-        inner = module.module if parallel else module._modules.get("_orig_mod")
+        inner = module.module if parallel else dict(module._modules.items()).get("_orig_mod")
         if not isinstance(inner, nn.Module):
             return module, wrapper
         module, wrapper = inner, wrapper or parallel
@@ -69,7 +69,8 @@ class Model:
 
     def has_moved(self) -> bool:
         holder = self._holder()
-        parameter = None if holder is None else holder._parameters.get(self._name)
+        held = None if holder is None else holder._parameters  # not a dict in TorchScript
+        parameter = held[self._name] if held is not None and self._name in held else None
         return parameter is not None and parameter.device != self._device
 
 

@@ -55,7 +55,7 @@ def _patch(owner: Any, name: str, replacement: Any) -> Callable[[], None]:
 
 
 class Probe:
-    """One measurement. Subclasses override `install`, and register every change with `patch`, `wrap` or `undo`."""
+    """One measurement. Its `install` makes every change through `patch`, `wrap` or `undo`."""
 
     title = "A probe"  # completes "... was turned off"
 
