@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
-from threading import get_ident
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,20 +32,21 @@ class _CallSlot:
     """
 
     def __init__(self, probe: ForwardProbe, below: _CallSlot | None) -> None:
-        self._probe = probe
-        self._below = below  # an enclosing profile's
+        self._recorder = probe.recorder
+        self._alone = below is None  # else it lies on an enclosing profile's
+        self.call: Callable[..., Any] = probe.observed(below.call if below else _call, probe.begin, probe.leave)
 
     @uncompiled
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
         if module is None:
             return None
-        call = module.__dict__.get(_SLOT)
-        if is_dynamo_compiling():
-            return call
-        probe = self._probe
-        if self._below is None and probe.recorder.phase == FORWARD:
-            return call
-        return self._observed(module, call) if sys._getframe(1).f_code is _CALL else call
+        if (
+            is_dynamo_compiling()
+            or (self._alone and self._recorder.phase == FORWARD)
+            or sys._getframe(1).f_code is not _CALL  # anyone else who asks gets the truth
+        ):
+            return module.__dict__.get(_SLOT)
+        return MethodType(self.call, module)
 
     def __set__(self, module: nn.Module, value: Any) -> None:
         module.__dict__[_SLOT] = value
@@ -54,20 +54,11 @@ class _CallSlot:
     def __delete__(self, module: nn.Module) -> None:
         del module.__dict__[_SLOT]
 
-    @uncompiled
-    def _observed(self, module: nn.Module, call: Any) -> Any:
-        if self._below is not None:
-            call = self._below._observed(module, call)
-        probe = self._probe
-        if probe.recorder.phase in (OTHER, OPTIMIZER) and probe.recorder.thread == get_ident():
-            return partial(probe.call, partial(_without_module, call or module._call_impl), module)
-        return call
-
 
 @uncompiled
-def _without_module(call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    return call(*args, **kwargs)
+    return (module.__dict__.get(_SLOT) or module._call_impl)(*args, **kwargs)
 
 
 class ForwardProbe(Probe):
@@ -76,7 +67,10 @@ class ForwardProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.models = Models(recorder)
-        self.call = self.around(self._begin, self._end)
+        # Set by the dive into modules: `inside(module, call, *args, **kwargs)` makes each outermost call,
+        # and while `deep` every call.
+        self.inside: Callable[..., Any] | None = None
+        self.deep = False
         # Set by other probes: called with an outermost module that has parameters, and its arguments.
         self.on_begin: list[Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]] = []
 
@@ -84,13 +78,15 @@ class ForwardProbe(Probe):
         below = vars(nn.Module)[_SLOT]
         self.patch(nn.Module, _SLOT, _CallSlot(self, below if isinstance(below, _CallSlot) else None))
 
-    def _begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
-        if torch.jit.is_tracing():  # even asking for a shape would end up in the trace
-            return None
+    def begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
         recorder = self.recorder
-        line = calling_line(4)
-        recorder.recover()
+        if recorder.phase == OPTIMIZER:
+            recorder.recover()
         outer = recorder.phase
+        # Under `torch.jit.trace`, even asking for a shape would end up in the trace.
+        if outer not in (OTHER, OPTIMIZER) or torch._C._is_tracing():
+            return None
+        line = calling_line(4)
         model = self.models.known.get(id(module))
         if model is None or model.has_moved():
             recorder.switch(OVERHEAD, line)
@@ -106,8 +102,3 @@ class ForwardProbe(Probe):
         for listener in self.on_begin if key is not None else ():
             listener(module, args, kwargs)
         return outer, line
-
-    def _end(self, token: tuple[int, Line], result: Any, error: BaseException | None) -> None:
-        if error is not None:
-            self.recorder.blame(error)
-        self.recorder.leave(*token)

@@ -63,6 +63,7 @@ class _Steps(Generic[T]):
                 line = calling_line(1) if recorders else NOWHERE
                 outers = [recorder.phase for recorder in recorders]
                 for recorder in recorders:
+                    recorder.stretch.ends_item = True
                     recorder.boundaries.cut(line)
                     recorder.switch(DATA, line)
                 got = False

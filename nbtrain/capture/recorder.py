@@ -29,6 +29,9 @@ from nbtrain.record.model import RankRecord
 
 _TICK_S = 0.1
 _PATIENCE_S = 1.0  # how long a tick waits for a natural cut
+# Quick stretches are labelled some at a time, which is several times faster as the code is then in the CPU's
+# caches. Many more would set off the garbage collector.
+_QUICK_S, _BATCH = 0.002, 12
 _LONGEST_STRETCH = 512  # marks, or logged values
 
 
@@ -71,6 +74,10 @@ class Recorder:
         self.boundaries = Boundaries(self)
         self.regions = RegionBook(self)
         self.probes: dict[type, Any] = {}
+        self.on_start: list[Callable[[], None]] = []
+        self.on_stop: list[Callable[[], None]] = []  # the user's code has ended; the device may be busy
+        # As `on_cut`, but the time that these take is booked to the stretch that is ending.
+        self.before_cut: list[Callable[[Stretch], None]] = []
         self.on_cut: list[Callable[[Stretch], None]] = []  # given the stretch that is ending
         self.on_finish: list[Callable[[Stretch], None]] = []  # given the last stretch, which no cut ends
         self.on_tick: list[Callable[[], None]] = []  # at most ten times a second
@@ -94,6 +101,8 @@ class Recorder:
         self.rank.open_steps = lambda: open_steps(self.backlog, self.stretch)
         self.thread = threading.get_ident()
         self.switch(OTHER)
+        for listener in self.on_start:
+            listener()
 
     @property
     def step(self) -> int:
@@ -110,29 +119,36 @@ class Recorder:
 
     def leave(self, outer: int, line: Line = NOWHERE) -> None:
         """Go back to the phase that was interrupted."""
-        self.switch(outer, line)
-        if len(self.stretch.marks) > _LONGEST_STRETCH:
+        mark, marks = self.device_mark() if self.uses_device else None, self.stretch.marks
+        marks.append((outer, clock.now(), mark, line))
+        self.phase, self.lapped = outer, False
+        if len(marks) > _LONGEST_STRETCH:
             self.relieve()
 
     def cut(self, line: Line = NOWHERE) -> Stretch:
         """End the stretch and begin another. The phase is `overhead` until the caller switches."""
+        for listener in self.before_cut:
+            self.switch(OVERHEAD, line)
+            listener(self.stretch)
         self.switch(OVERHEAD, line)
         ended, fresh = self.stretch, Stretch()
         fresh.marks.append(ended.marks[-1])
-        fresh.start = ended.marks[-1][1]
+        fresh.start = now = ended.marks[-1][1]
         if ended.dropped and self.backlog.timeline is not None:
             fresh.dropped = ended.marks[-1][2] is None
-        self.lap_memory()
+        if self.meters.watch is not None:
+            self.lap_memory()
         while self._posted:
             self._posted.popleft()()
         for listener in self.on_cut:
             listener(ended)
         self.stretch = fresh
-        self.backlog.stretches.append(ended)
-        if fresh.start >= self._next_tick or self.backlog.unread_marks > backlogs.MOST_MARKS // 2:
+        backlog = self.backlog
+        backlog.stretches.append(ended)
+        if now >= self._next_tick or backlog.unread_marks > backlogs.MOST_MARKS // 2:
             self.tick()
-        elif self.backlog.timeline is None:
-            self.backlog.advance()
+        elif backlog.timeline is None and (now - ended.start > _QUICK_S or len(backlog.stretches) >= _BATCH):
+            backlog.advance()
         return fresh
 
     def relieve(self) -> None:
@@ -142,6 +158,8 @@ class Recorder:
         line = ended.marks[-1][3]
         fresh = self.cut(line)
         fresh.lead_in, fresh.spent = ended.lead_in, ended.spent
+        if self.backlog.timeline is None:
+            self.backlog.advance()
         self.switch(phase, line)
 
     def idle(self) -> None:
@@ -170,7 +188,7 @@ class Recorder:
 
     def blame(self, error: BaseException) -> None:
         """Remember the innermost phase that an exception passed through."""
-        if self.blamed[0] != id(error):
+        if self.blamed[0] != id(error) and not isinstance(error, StopIteration):
             self.blamed = (id(error), self.phase)
 
     def lap_memory(self) -> None:
@@ -207,9 +225,10 @@ class Recorder:
         for later in laters:
             if later.values == []:
                 return
-        if stretch.callbacks or self.backlog.stretches or any(later.values is None for later in laters):
+        if self.backlog.awaited or any(later.values is None for later in laters):
             stretch.waiting += laters
             stretch.callbacks.append(callback)
+            self.backlog.awaited += 1
         else:
             callback(stretch)
 
@@ -292,6 +311,8 @@ class Recorder:
         self.thread = None
         state = self.rank.state
         try:
+            for listener in self.on_stop:
+                listener()
             if wait:
                 self.follow_cuda()
                 self._wait()

@@ -58,6 +58,11 @@ class RegionBook:
         self._unread: deque[tuple[Node, Any, Any]] = deque()
         self._spans_left = MOST_SPANS
 
+    @property
+    def path(self) -> str:
+        """The region that the recorder's thread is in."""
+        return self._own[-1][1].path if self._own else ""
+
     def enter(self, owner: object, name: str, memory: bool) -> None:
         recorder = self._recorder
         mark = watch = None

@@ -6,7 +6,7 @@ The recorder cuts wherever a new batch might begin. Stretches are then added up 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbtrain.capture.sources import Line
 from nbtrain.devices.base import Later, Reading
@@ -19,14 +19,9 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, EVAL, OVERHEAD, OTHER = range(len(PHAS
 Mark = tuple[int, float, Any, Line]
 
 
-class Update(NamedTuple):
-    """One optimizer step. None is "not measured"."""
-
-    slot: int
-    loss: float | None
-    grad_norm: float | None
-    rates: list[float]
-    skipped: bool
+# One optimizer step: the optimizer's number, the loss, the gradient norm, each group's rate, and whether the
+# step was skipped. None is "not measured". Plain tuples, as some are made for every step.
+Update = tuple[int, float | None, float | None, list[float], bool]
 
 
 def _sum(a: float | None, b: float | None) -> float | None:
@@ -40,7 +35,8 @@ def _max(a: float | None, b: float | None) -> float | None:
 class Stretch:
     # Defaults sit on the class because one of these is made for every batch.
     start = float("inf")  # the host's clock
-    device: list[float] | None = None  # milliseconds by phase on the device's timeline, where it has one
+    host = [0.0] * len(PHASES)  # milliseconds by phase; replaced, never changed in place
+    device: list[float] | None = None  # the same on the device's timeline, where it has one
     dropped = False  # the device's timings were given up
 
     peak: float | None = None
@@ -68,6 +64,7 @@ class Stretch:
     unfinished = False  # cut only because it grew long
     opens = False  # `steps()` began a step here
     closes = False  # `step()` ended a step here
+    ends_item = False  # `steps()` is about to fetch the next item
     instrumented = False
     aside: Stretch | None = None  # batches with no backward in an explicit step: eval, if the step trains
 
@@ -76,7 +73,6 @@ class Stretch:
         self.waiting: list[Later] = []
         self.callbacks: list[Callable[[Stretch], None]] = []
 
-        self.host = [0.0] * len(PHASES)
         self.gaps: list[tuple[Line, Line, float]] = []
         self.updates: list[Update] = []
         self.logs: list[tuple[str, float]] = []
@@ -95,11 +91,11 @@ class Stretch:
 
     def fold(self, reading: Reading) -> None:
         """Take in a lap of the memory watch."""
-        self.peak = _max(self.peak, reading.peak_bytes)
-        self.end = reading.end_bytes
-        if reading.reserved_bytes is not None:
-            self.reserved = _max(self.reserved, reading.reserved_bytes)
-            self.retries = _sum(self.retries, reading.alloc_retries)
+        peak, self.end, reserved, retries = reading
+        if self.peak is None or peak > self.peak:
+            self.peak = peak
+        if reserved is not None:
+            self.reserved, self.retries = _max(self.reserved, reserved), _sum(self.retries, retries)
 
     def fold_cards(self, peaks: dict[str, float]) -> None:
         mine = self.card_peaks or {}
@@ -149,11 +145,12 @@ class Stretch:
         self.rows += other.rows
 
     def relabel(self, phases: tuple[int, ...], to: int) -> None:
-        for times in (self.host, self.device):
-            if times is not None:
-                for phase in phases:
-                    times[to] += times[phase]
-                    times[phase] = 0.0
+        def moved(times: list[float]) -> list[float]:
+            result = [0.0 if phase in phases else ms for phase, ms in enumerate(times)]
+            result[to] += sum(times[phase] for phase in phases)
+            return result
+
+        self.host, self.device = moved(self.host), self.device and moved(self.device)
 
     def make_eval(self) -> None:
         """Book it as evaluation, so that it distorts neither the typical step nor its memory."""

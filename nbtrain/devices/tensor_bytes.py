@@ -19,6 +19,7 @@ import torch
 from nbtrain.devices.peaks import Sample
 from nbtrain.errors import ArgumentError
 
+_autograd: Any = torch._C._autograd
 _ERRORS_ONLY = 2
 
 
@@ -34,7 +35,7 @@ class TensorBytesCounter:
         self._undo = contextlib.ExitStack()
 
     def open(self) -> None:
-        if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        if _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
             raise ArgumentError(
                 'memory="exact" needs torch\'s profiler, which is already running and cannot be shared; '
                 "stop it first, or pass memory=True"
@@ -49,7 +50,7 @@ class TensorBytesCounter:
         # The profiler belongs to one thread. Any other gets the level at the owner's last lap.
         if self._owner != _here():
             return peak, level, None, None
-        if torch.autograd.profiler._is_profiler_enabled or not torch.autograd._profiler_enabled():
+        if torch.autograd.profiler._is_profiler_enabled or not _autograd._profiler_enabled():
             self._owner = None
             raise ArgumentError(
                 'torch\'s profiler was started while memory="exact" was using it, and it cannot be shared; '
@@ -68,7 +69,7 @@ class TensorBytesCounter:
 
     def close(self) -> None:
         with self._undo:
-            if self._owner == _here() and torch.autograd._profiler_enabled():
+            if self._owner == _here() and _autograd._profiler_enabled():
                 _stop()
             self._owner = None
             self._blocks = {}
@@ -84,15 +85,15 @@ def _start() -> None:
         api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig()
     )
     activities = {api.ProfilerActivity.CPU}
-    with _no_kineto_lines():
-        torch.autograd._prepare_profiler(config, activities)
+    with no_kineto_lines():
+        _autograd._prepare_profiler(config, activities)
         # Leaving out the operators' scope is what keeps this cheap.
-        torch.autograd._enable_profiler(config, activities, {api.RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+        _autograd._enable_profiler(config, activities, {api.RecordScope.USER_SCOPE})
 
 
 def _stop() -> list[Any]:
-    with _no_kineto_lines():
-        return list(torch.autograd._disable_profiler().experimental_event_tree())
+    with no_kineto_lines():
+        return list(_autograd._disable_profiler().experimental_event_tree())
 
 
 def _allocations(events: list[Any]) -> Iterator[tuple[int, int, int]]:
@@ -106,7 +107,7 @@ def _allocations(events: list[Any]) -> Iterator[tuple[int, int, int]]:
 
 
 @contextlib.contextmanager
-def _no_kineto_lines() -> Iterator[None]:
+def no_kineto_lines() -> Iterator[None]:
     """Kineto writes to file descriptor 2 at each start and stop, and reads its log level only once."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         saved = os.dup(2)
@@ -120,7 +121,7 @@ def _no_kineto_lines() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_allocator_warnings() -> Iterator[None]:
-    """The allocator logs a warning when a block older than the profile is freed. Python cannot set its level."""
+    """The allocator warns when a block older than the profile is freed. Python cannot set its log level."""
     try:
         library = next((Path(torch.__file__).parent / "lib").glob("*c10.[sd][oyl]*"))
         level = ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_log_level")

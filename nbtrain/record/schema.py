@@ -100,4 +100,44 @@ TABLES: dict[str, Columns] = {
         "calls": "int",
         **_floats("total_ms", "median_ms"),
     },
+    # The deep dives' tables, costliest row first. Times, calls and FLOPs are means for one step, or totals
+    # where the dive saw no loop. "self" leaves out what was called from the row.
+    "modules": {
+        "module": "text",
+        "type": "text",
+        **_floats("calls", "self_ms", "forward_ms", "backward_ms", "self_forward_ms", "self_backward_ms"),
+        "parameters": "int",
+        # Saved bytes are the most that one backward pass needed.
+        **_floats("saved_bytes", "self_saved_bytes", "flops", "host_ms"),
+        "compiled": "flag",
+        # The module that first called it, and its place in the order of calls.
+        "parent": "text",
+        "order": "int",
+    },
+    "lines": {
+        "label": "text",
+        "line": "int",
+        "code": "text",
+        # Without it, the line ran outside the measured steps, and its figures are totals.
+        "in_step": "flag",
+        **_floats("calls", "host_ms", "self_host_ms", "device_ms", "self_device_ms"),
+        **_floats("peak_increase_bytes", "net_bytes"),
+    },
+    # `kind` is "operator" or "kernel". Times are self times.
+    "ops": {
+        **dict.fromkeys(("phase", "region", "kind", "name"), "text"),
+        **_floats("calls", "host_ms", "device_ms"),
+    },
+    # `calls` counts all that were seen; `host_ms` is the host's time on the line in one step.
+    "syncs": {
+        "label": "text",
+        "line": "int",
+        "code": "text",
+        "calls": "int",
+        **_floats("per_step", "host_ms"),
+    },
+    # The source around the rows of `lines`, with its indentation.
+    "listing": {"label": "text", "line": "int", "code": "text"},
+    # Not a total: the steps that each turn of a dive slowed.
+    "turns": {"step": "int", "dive": "text", "turn": "int"},
 }

@@ -76,6 +76,22 @@ class ReplicaInfo(TypedDict, total=False):
     exchanges: bool  # something larger than a metric went between the ranks while they trained
 
 
+class DiveInfo(TypedDict, total=False):
+    """What a deep dive's table stands on."""
+
+    turn: int  # its number in the table `turns`
+    steps: int  # how many it averages; 0 where it saw no loop, and holds totals
+    steady: bool  # they came after warm-up
+    own_ms: float  # the dive's own bookkeeping during that turn
+    missing: str  # why there is no table, in a sentence
+    remarks: list[str]  # what the table lacks, in sentences
+    # From `modules`: bytes of "weights", "gradients", "optimizer state" and "activations", each at its
+    # largest; and the gradients that were already there when the activations were.
+    held_bytes: dict[str, int]
+    early_gradient_bytes: int
+    flops: float  # of one step
+
+
 class RankState(TypedDict, total=False):
     """One rank's facts. Readers must expect any key to be missing."""
 
@@ -100,5 +116,6 @@ class RankState(TypedDict, total=False):
     schedules: dict[str, list[list[float]]]  # name: [steps, values] of the whole planned curve
     recompiles: list[Recompile]  # the first few
     replica: ReplicaInfo
+    dives: dict[str, DiveInfo]  # by the name of the table
     error: ErrorInfo
     notes: list[str]  # what was turned off or is missing, in sentences
