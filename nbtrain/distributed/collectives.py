@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
+import pickle
+import struct
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar, overload
@@ -18,6 +20,8 @@ from nbtrain.errors import ArgumentError, ArgumentTypeError
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
+_SIZE = struct.Struct("<Q")
+_FIRST_ATTEMPT_BYTES = 4096
 
 
 class _Layout(NamedTuple):
@@ -46,12 +50,23 @@ def wire_device(group: Group = None) -> torch.device:
 
 
 def gather_objects(value: T, group: Group = None) -> list[T]:
-    """Every rank's small picklable value, by rank."""
+    """Every rank's small picklable value, by rank: one collective, or two if a value exceeds 4 kB."""
     if not has_peers(group):
         return [value]
-    values = [value] * world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
+    # torch's own always spends a collective on the sizes; here the size travels with the first attempt.
+    payload = pickle.dumps(value)
+    message = _SIZE.pack(len(payload)) + payload
+    room = _FIRST_ATTEMPT_BYTES
+    while True:
+        mine = torch.frombuffer(bytearray(message[:room].ljust(room, b"\0")), dtype=torch.uint8)
+        mine = mine.to(wire_device(group))
+        everyone = mine.new_empty((world_size(group), room))
+        dist.all_gather(list(everyone.unbind()), mine, group=group)
+        rows = [row.data for row in everyone.cpu().numpy()]
+        needed = _SIZE.size + max(_SIZE.unpack_from(row)[0] for row in rows)
+        if needed <= room:
+            return [pickle.loads(row[_SIZE.size :]) for row in rows]
+        room = needed
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -1,0 +1,128 @@
+"""An optimizer's parameter groups: which weights decay, and how the rate falls towards the input."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from nbtrain.errors import ArgumentError
+from nbtrain.train.wrappers import require_module, unwrap
+
+_STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
+
+
+def param_groups(
+    model: nn.Module, *, lr: float, weight_decay: float, layer_decay: float = 1.0, depth: int | None = None
+) -> list[dict[str, Any]]:
+    """Groups for any optimizer, with no decay for biases, norms and what `no_weight_decay` names.
+
+    With `layer_decay`, the part after the model's repeated blocks gets `lr`, each block that factor less
+    than the next, and the part before them one factor less again. The blocks are the repeated class with
+    the most parameters; `depth`, their number, picks another. Groups keep their factor as `lr_scale`.
+
+    optimizer = torch.optim.AdamW(param_groups(model, lr=1e-3, weight_decay=0.05, layer_decay=0.75))
+    """
+    require_module(model, "param_groups")
+    for name, value in (("lr", lr), ("weight_decay", weight_decay)):
+        if isinstance(value, str) or not 0 <= value < math.inf:
+            raise ArgumentError(f"{name}={value!r}; pass a number, 0 or more")
+    if isinstance(layer_decay, str) or not 0 < layer_decay <= 1:
+        raise ArgumentError(f"layer_decay={layer_decay!r}; pass a factor above 0 and at most 1")
+    model = unwrap(model)
+    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+        raise ArgumentError(f"{lazy[0]} is lazy and has no shape yet; run one batch through the model first")
+    exempt = {id(parameter) for parameter in _exempt(model)}
+    layers = _layers(model, depth) if layer_decay != 1 else {}
+    top = max(layers.values(), default=0)
+    members: dict[tuple[int, bool], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            members.setdefault((layers.get(id(parameter), 0), id(parameter) not in exempt), []).append(
+                parameter
+            )
+    if not members:
+        raise ArgumentError(f"{type(model).__name__} has no trainable parameter; unfreeze some of it first")
+    # The full rate comes first, since the first group's is the one that logs and dashboards show.
+    return [
+        {
+            "params": parameters,
+            "name": (f"layer{layer}/" if layers else "") + ("decay" if decays else "no_decay"),
+            "lr": lr * layer_decay ** (top - layer),
+            "lr_scale": layer_decay ** (top - layer),
+            "weight_decay": weight_decay if decays else 0.0,
+        }
+        for (layer, decays), parameters in sorted(members.items(), key=lambda item: item[0], reverse=True)
+    ]
+
+
+def _exempt(model: nn.Module) -> Iterator[nn.Parameter]:
+    for part in model.modules():
+        is_norm = isinstance(part, _NORMS) or type(part).__name__.endswith(("Norm", "Norm1d", "Norm2d"))
+        for name, parameter in part.named_parameters(recurse=False):
+            marked = getattr(parameter, "no_weight_decay", False) or getattr(
+                parameter, "_no_weight_decay", False
+            )
+            if marked or is_norm or parameter.ndim < 2 or "bias" in name.split("_"):
+                yield parameter
+        named = getattr(part, "no_weight_decay", ())
+        named = named() if callable(named) else named
+        if named is True:
+            yield from part.parameters()
+        elif named:
+            prefixes = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
+            for name, parameter in part.named_parameters(remove_duplicate=False):
+                if f"{name}.".replace("_orig_mod.", "").startswith(prefixes):
+                    yield parameter
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _weighted_children(module: nn.Module) -> list[nn.Module]:
+    return [child for child in map(unwrap, module.children()) if _size(child)]
+
+
+def _stacked(module: nn.Module, kind: type) -> Iterator[nn.Module]:
+    """The outermost modules of this class that sit in a list or a Sequential, in order."""
+    for child in _weighted_children(module):
+        if type(child) is kind and isinstance(module, _STACKS):
+            yield child
+        else:
+            yield from _stacked(child, kind)
+
+
+def _blocks(model: nn.Module, depth: int | None) -> list[nn.Module]:
+    repeated = dict.fromkeys(
+        kind
+        for stack in model.modules()
+        if isinstance(stack, _STACKS)
+        for kind, count in Counter(map(type, _weighted_children(stack))).items()
+        if count > 1 or isinstance(stack, nn.ModuleList)
+    )
+    choices = sorted((list(_stacked(model, kind)) for kind in repeated), key=lambda c: -sum(map(_size, c)))
+    # With nothing repeated, each part of the model is a block.
+    choices.append(_weighted_children(model))
+    for blocks in choices:
+        if depth in (None, len(blocks)):
+            return blocks
+    counts = " or ".join(map(str, dict.fromkeys(map(len, choices))))
+    raise ArgumentError(f"depth={depth}, but the model divides into {counts} blocks; pass that, or no depth")
+
+
+def _layers(model: nn.Module, depth: int | None) -> dict[int, int]:
+    """Each parameter's layer: 0 before the blocks, n in the nth or just after it, and one more at the end."""
+    blocks = _blocks(model, depth)
+    inside = {id(one): number for number, block in enumerate(blocks, 1) for one in block.parameters()}
+    layers = {}
+    reached = 0
+    for key in map(id, model.parameters()):
+        reached = inside.get(key, reached)
+        layers[key] = reached + 1 if key not in inside and reached == len(blocks) else reached
+    return layers

@@ -1,0 +1,81 @@
+"""The size of gradients and activations, measured without waiting for the device."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterable
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from nbtrain.capture import active
+from nbtrain.capture.norms import tensor_norms, total_norm
+from nbtrain.errors import ArgumentError, ArgumentTypeError
+from nbtrain.record.model import RankRecord
+from nbtrain.train.publishing import publish
+
+Parameters: TypeAlias = "nn.Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]"
+
+# Each run counts afresh, so that its first call is measured.
+_calls_in_run: WeakKeyDictionary[RankRecord, Counter[str]] = WeakKeyDictionary()
+_calls_outside: Counter[str] = Counter()
+
+
+def listed_parameters(parameters: Parameters) -> list[Tensor]:
+    if isinstance(parameters, nn.Module):
+        return list(parameters.parameters())
+    if hasattr(parameters, "param_groups"):
+        return [parameter for group in parameters.param_groups for parameter in group["params"]]
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def grad_norm(parameters: Parameters, norm_type: float | str = 2) -> Tensor:
+    """The norm of all the gradients together, as a 0-d tensor: 0 if there are none, NaN if one is NaN.
+
+    `parameters` is a module, an optimizer, a tensor or an iterable of tensors. `norm_type` is any p above 0,
+    or infinity.
+
+        nbtrain.log(head_norm=grad_norm(model.head))
+    """
+    order = math.inf if norm_type == "inf" else norm_type
+    if not isinstance(order, numbers.Real) or not float(order) > 0:
+        raise ArgumentError(f"norm_type={norm_type!r}; pass a number above 0, or math.inf")
+    try:
+        gradients = [grad for one in listed_parameters(parameters) if (grad := one.grad) is not None]
+    except (AttributeError, TypeError) as error:
+        raise ArgumentTypeError(f"grad_norm needs a module, an optimizer or tensors ({error})") from None
+    return total_norm(gradients, float(order))
+
+
+def log_tensor_stats(tag: str, tensor: Tensor, every: int = 100) -> dict[str, Tensor] | None:
+    """On a tag's first call and every `every`th after it, log "tag/norm" and "tag/rms" for this rank.
+
+    Those calls also return the two as 0-d tensors. Code under torch.compile is not measured.
+
+        log_tensor_stats("block3", hidden)
+    """
+    if is_dynamo_compiling():
+        return None
+    if not isinstance(tensor, Tensor):
+        raise ArgumentTypeError(f"log_tensor_stats got {type(tensor).__name__} for {tag!r}; pass a tensor")
+    if not isinstance(every, int) or every < 1:
+        raise ArgumentError(f"every={every!r}; pass a whole number, 1 or more")
+    recorders = active.recorders
+    calls = _calls_in_run.setdefault(recorders[-1].rank, Counter()) if recorders else _calls_outside
+    calls[tag] += 1
+    if (calls[tag] - 1) % every or not tensor.numel():
+        return None
+    values = tensor.detach()
+    # A sharded tensor's own norm would be a collective.
+    values = values.to_local() if hasattr(values, "to_local") else values
+    if not (values.is_floating_point() or values.is_complex()):
+        values = values.float()
+    norm = next((norms[0] for _, norms in tensor_norms([values])), torch.zeros(()))
+    stats = {"norm": norm, "rms": norm / math.sqrt(values.numel())}
+    publish({f"{tag}/{name}": value for name, value in stats.items()})
+    return stats
