@@ -7,7 +7,6 @@ import functools
 import gc
 import io
 import itertools
-import sys
 import types
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from nbtrain.errors import NbtrainError
-from nbtrain.jobs.importing import ranks_can_import
+from nbtrain.jobs.importing import goes_by_value
 from nbtrain.units import format_bytes
 
 # A search gives up after this many objects.
@@ -120,22 +119,16 @@ def _reachable(names: Mapping[str, Any]) -> Iterator[tuple[Any, str, str, str | 
                 queue.append((child, path + step, variable, user))
 
 
-def _goes_by_value(obj: Any) -> bool:
-    home = str(obj.__module__)
-    local = "<" in obj.__qualname__ or home == "__main__" or home not in sys.modules
-    return local or not ranks_can_import(home.partition(".")[0])
-
-
 def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
     """What pickling `obj` takes along: a variable's bare name, or what to add to the path."""
     kind = type(obj)
     if issubclass(kind, str | bytes | int | float | types.ModuleType | types.CodeType | torch.Tensor):
         return
     if kind is types.FunctionType:
-        if _goes_by_value(obj):
+        if goes_by_value(obj):
             yield from _variables(obj)
     elif issubclass(kind, type):
-        if _goes_by_value(obj):
+        if goes_by_value(obj):
             yield from ((f".{name}", value) for name, value in vars(obj).items())
             yield from (("", base) for base in obj.__bases__)
     elif issubclass(kind, dict):

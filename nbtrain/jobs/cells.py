@@ -202,9 +202,11 @@ class _Flow:
                 (self.doubtful if target.id in self.stored else self.needed).add(target.id)
         if isinstance(node, ast.AnnAssign) and node.value is None:
             return
+        # `:=` may sit on a side of `and` or `or` that is not evaluated.
+        unsure = [part.target for part in parts if isinstance(part, ast.NamedExpr)]
         for part in parts:
             if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                self._store(part.id, bound)
+                self._store(part.id, set() if part in unsure else bound)
                 if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and not part.id.startswith(
                     "_"
                 ):

@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -117,10 +118,11 @@ class Execution:
             self.engine.abandon()
 
     def ask_for_stacks(self) -> None:
-        for rank in self.ranks:
-            if self.folder.dump(rank):
-                os.truncate(self.folder.stacks(rank), 0)
-        self.folder.write("stacks", {"asked": time.time()})
+        with suppress(OSError):
+            for rank in filter(self.is_running, self.ranks):
+                if self.folder.dump(rank):
+                    os.truncate(self.folder.stacks(rank), 0)
+            self.folder.write("stacks", {"asked": time.time()})
 
     def stacks(self) -> Stacks:
         """Ask the ranks where they are, and wait for them to say."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from typing import Any
 
 
 def ranks_can_import(package: str) -> bool:
@@ -20,6 +21,13 @@ def ranks_can_import(package: str) -> bool:
                 return os.path.realpath(spec.origin) == os.path.realpath(loaded_from)
     # An extension module may register others when it is imported; those have no code to send anyway.
     return module is not None and not _is_python(module, loaded_from)
+
+
+def goes_by_value(obj: Any) -> bool:
+    """Whether a rank could not find this function or class by its name."""
+    home = str(obj.__module__)
+    local = "<" in obj.__qualname__ or home == "__main__" or home not in sys.modules
+    return local or not ranks_can_import(home.partition(".")[0])
 
 
 def _is_python(module: object, loaded_from: str | None) -> bool:

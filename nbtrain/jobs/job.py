@@ -22,6 +22,7 @@ from nbtrain.units import format_count
 from nbtrain.views.pacing import Pace
 
 _PLACES_S = 1.0
+_ECHO = "Showing rank 0's output"
 
 
 class RankError(NbtrainError, RuntimeError):
@@ -187,7 +188,7 @@ class Job:
                 return False
             if self._echo_pace.due():
                 with self._echo_pace:
-                    self._echo.refresh()
+                    self._following.attempt(_ECHO, self._echo.refresh)
             self._following.refresh(self._whereabouts)
             return True
 
@@ -221,7 +222,7 @@ class Job:
             self._namespace.update(first.variables)
             # Deleting the variable should free it.
             first.variables = {}
-        self._echo.close()
+        self._following.attempt(_ECHO, self._echo.close)
         self._following.poll()
         self._conclusion = conclusion
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -113,7 +114,7 @@ def start_job(
         notes = [*notes, *crowded_cards()]
 
     execution = Execution(task, spec, chosen, namespace)
-    job = None
+    job = launch = None
     try:
         execution.notes += notes
         parent = chosen.default_save if save is None else save
@@ -129,6 +130,9 @@ def start_job(
         if job is None:
             # Ranks that have started take the folder's removal for a request to stop.
             execution.close()
+            if launch is not None:
+                # It would be the newest run in its folder, and an empty one.
+                shutil.rmtree(launch.path, ignore_errors=True)
     if not wait:
         job._follow_in_background()
     return job

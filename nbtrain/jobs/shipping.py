@@ -23,10 +23,9 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from nbtrain.capture.sources import label_of, remember_labels
-from nbtrain.jobs import captures
+from nbtrain.jobs import captures, wrappers
 from nbtrain.jobs.importing import ranks_can_import
 from nbtrain.jobs.slices import Slices
 
@@ -84,28 +83,26 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.FunctionType or issubclass(kind, type):
             self._consider_module(getattr(obj, "__module__", None))
             reduced = super().reducer_override(obj)
-            if reduced is not NotImplemented:
-                state.shipped.append(obj)
-            return reduced
+            if reduced is NotImplemented:
+                return reduced
+            state.shipped.append(obj)
+            compiled = wrappers.reduce_compiled(obj) if kind is types.FunctionType else NotImplemented
+            return reduced if compiled is NotImplemented else compiled
         if issubclass(kind, types.ModuleType):
             if vars(obj) is state.namespace:
                 return importlib.import_module, ("__main__",)
             self._consider_module(obj.__name__)
-            # Such as `torch.backends.cudnn`, whose class pickle does not know.
-            return (
-                NotImplemented
-                if kind is types.ModuleType
-                else cloudpickle.Pickler.dispatch_table[types.ModuleType](obj)
-            )
+            # Also for one of a class of its own, such as `torch.backends.cudnn`.
+            return cloudpickle.Pickler.dispatch_table[types.ModuleType](obj)
         if kind is torch.device and state.tokens is None and obj.type in ("cuda", "mps"):
             return _own_device, ()
-        if state.tokens is not None and (inner := _unwrapped(obj)) is not None:
-            return _same, (inner,)
+        if state.tokens is not None and (inner := wrappers.reduce_model(obj)) is not NotImplemented:
+            return inner
         for stream in ("stdout", "stderr"):
             if obj is getattr(sys, stream):
                 return getattr, (sys, stream)
         captures.refuse_if_bound_to_process(obj)
-        return NotImplemented
+        return wrappers.reduce_cached(obj)
 
     def _consider_module(self, name: object) -> None:
         state = self._packing
@@ -122,13 +119,6 @@ class _Pickler(cloudpickle.Pickler):
 _PICKLE_MODULE = types.SimpleNamespace(__name__="nbtrain", Pickler=_Pickler)
 
 
-def _unwrapped(obj: Any) -> torch.nn.Module | None:
-    """The model under a wrapper that works only on its rank."""
-    if issubclass(type(obj), DistributedDataParallel):
-        return obj.module  # type: ignore[no-any-return]
-    return obj._modules["_orig_mod"] if type(obj).__name__ == "OptimizedModule" else None
-
-
 def _main_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
@@ -139,10 +129,6 @@ def _original(index: int) -> Any:
 
 def _own_device() -> torch.device:
     return _arrival.get()[0]
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 @contextmanager

@@ -67,9 +67,10 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
     inside = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
     while inside and inside[0].filename.endswith("/contextlib.py"):
         del inside[0]
-    if inside or isinstance(error, NbtrainError):
-        summary.stack[:] = inside
-    text = _TRACEBACK_FRAME.sub(lambda m: f"{_where(m[1])}, line {m[2]}", "".join(summary.format()))
+    summary.stack[:] = inside or summary.stack
+    # One of our own errors, raised outside the user's code, says all there is to say.
+    lines = [] if not inside and isinstance(error, NbtrainError) else summary.format()
+    text = _TRACEBACK_FRAME.sub(lambda m: f"{_where(m[1])}, line {m[2]}", "".join(lines))
     kinds = {SystemExit: "exited", KeyboardInterrupt: "interrupted"}
     return {
         "kind": next((name for kind, name in kinds.items() if isinstance(error, kind)), "raised"),

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from nbtrain.errors import NbtrainWarning
 from nbtrain.record.files import PathLike, StorageError, as_path
 from nbtrain.record.liveness import STALE_S
 from nbtrain.record.reader import Follower
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 STALL_S = 30.0
 _POLL_S = 0.25
 _TICK_S = 0.1
+_READING = "Reading the run"
 
 
 class Following:
@@ -41,11 +44,23 @@ class Following:
         self._moved_at = time.monotonic()
         self._longest_pause_s = 0.0
         self._stall_note: str | None = None
-        # The first call claims the view's place in the cell that is running now.
-        self._view.refresh()
+        self._faults: set[str] = set()
 
     def poll(self) -> None:
-        self._follower.poll()
+        self.attempt(_READING, self._follower.poll)
+
+    def attempt(self, part: str, work: Callable[[], object]) -> None:
+        """A fault in showing a job must not end the job. It turns that part off, with one warning."""
+        if part in self._faults:
+            return
+        try:
+            work()
+        except Exception as error:
+            self._faults.add(part)
+            note = f"{part} was turned off after {error!r}."
+            self.record.meta.setdefault("notes", []).append(note)
+            with suppress(NbtrainWarning):
+                warnings.warn(f"nbtrain: {note}", NbtrainWarning, stacklevel=2)
 
     def refresh(self, whereabouts: Callable[[bool], str] | None = None) -> None:
         """Call it often. `whereabouts` says where a stalled job is, and is told when the stall is new."""
@@ -53,10 +68,12 @@ class Following:
             with self._pace:
                 self.poll()
                 self._look_for_a_stall(whereabouts)
-        self._view.refresh()
+        self.attempt("The live view", self._view.refresh)
 
     @property
     def has_ended(self) -> bool:
+        if _READING in self._faults:
+            return True
         states = [rank.state for rank in self.record.ranks]
         if not states or any(state.get("status") == "running" for state in states):
             return False
@@ -68,14 +85,14 @@ class Following:
 
     def close(self) -> None:
         self._say(None)
-        self._view.close()
+        self.attempt("The report", self._view.close)
 
     def _look_for_a_stall(self, whereabouts: Callable[[bool], str] | None) -> None:
         ranks, now = self.record.ranks, time.monotonic()
         progress = (len(ranks), sum(len(rank["steps"]) + len(rank["metrics"]) for rank in ranks))
         pause_s = now - self._moved_at
         if progress != self._progress:
-            # Waiting in a queue, or for this process's attention, says nothing about the run's own pace.
+            # A stall that ended by itself was the run's own pace, unless it was the wait for the first step.
             if self._progress[1:] > (0,) and self._stall_note is not None:
                 self._longest_pause_s = max(self._longest_pause_s, pause_s)
             self._progress, self._moved_at = progress, now
