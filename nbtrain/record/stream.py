@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,8 @@ _TYPES: dict[Kind, Any] = {
     "bytes": pa.binary(),
 }
 _BATCH_ROWS = 32_768
+# Compression has a cost for each column, which a batch smaller than this does not repay.
+_SMALL_BYTES = 32_000
 # Arrow's thread pool would take cores from the training, and outlive the profile.
 _WRITING = pa.ipc.IpcWriteOptions(
     compression="zstd" if pa.Codec.is_available("zstd") else None, use_threads=False
@@ -96,7 +98,9 @@ class StreamWriter:
         self._columns = columns
         self._schema = pa.schema([(name, _TYPES[kind]) for name, kind in columns.items()])
         # `generation` counts resets, and `edition` every replacement of the file.
-        self._generation = self._edition = self._size = self._batches = 0
+        self._generation = self._edition = self._size = 0
+        # Bytes in small, uncompressed batches.
+        self._loose = 0
 
     @property
     def extent(self) -> list[int] | None:
@@ -110,17 +114,20 @@ class StreamWriter:
         elif delta.rows:
             with Unbuffered(self._path, "r+") as file:
                 file.seek(self._size)
-                self._size, added = self._put(file, self._split(delta))
-                self._batches += added
+                for batch in self._split(delta):
+                    if batch.get_total_buffer_size() < _SMALL_BYTES:
+                        self._loose += file.write(batch.serialize())
+                    else:
+                        file.write(_message(batch))
+                self._size = file.tell()
         self.cursor = delta.cursor
 
     def compact(self, allowance: int) -> None:
-        """Merge small batches once their framing exceeds both `allowance` bytes and a quarter of the file.
+        """Merge and compress small batches once they exceed `allowance` bytes and a quarter of the file.
 
-        A slow loop writes a batch for each step, whose framing is ten times its data.
+        A slow loop writes a batch for each step, whose framing is several times its data.
         """
-        framing = (self._batches - 1) * (100 + 80 * len(self._columns))
-        if framing > max(allowance, self._size // 4):
+        if self._loose > max(allowance, self._size // 4):
             self._replace(_merged(self._stored()))
 
     def _stored(self) -> Iterator[Any]:
@@ -137,16 +144,10 @@ class StreamWriter:
         marks = {"generation": str(self._generation), "edition": str(self._edition + 1)}
         with replacing(self._path) as file:
             file.write(self._schema.with_metadata(marks).serialize())
-            size, count = self._put(file, batches)
-        self._edition, self._size, self._batches = self._edition + 1, size, count
-
-    @staticmethod
-    def _put(file: BinaryIO, batches: Iterable[Any]) -> tuple[int, int]:
-        count = 0
-        for batch in batches:
-            file.write(_message(batch))
-            count += 1
-        return file.tell(), count
+            for batch in batches:
+                file.write(_message(batch))
+            size = file.tell()
+        self._edition, self._size, self._loose = self._edition + 1, size, 0
 
 
 class StreamReader:
@@ -168,7 +169,7 @@ class StreamReader:
 
     def read(self) -> None:
         """Take every whole batch. What is torn or not there yet is tried again by the next call."""
-        with suppress(*_UNREADABLE), self._path.open("rb") as file:
+        with suppress(*_UNREADABLE), self._path.open("rb", buffering=0) as file:
             prefix = file.read(8)
             head = prefix + file.read(min(int.from_bytes(prefix[4:], "little"), 1 << 24))
             replaced = head != self._head

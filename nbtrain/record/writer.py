@@ -69,7 +69,7 @@ class _RankFolder:
     def write(self, snapshot: _Snapshot, *, final: bool = False) -> None:
         for name, delta in snapshot.deltas.items():
             self._streams[name].write(delta)
-            self._streams[name].compact(4_000 if final else 100_000)
+            self._streams[name].compact(0 if final else 100_000)
         if (meta := encode_json(self._record.meta)) != self._meta:
             with replacing(self.path / META) as file:
                 file.write(meta)

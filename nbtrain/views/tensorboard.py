@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import io
-import os
 import struct
+import sys
 import threading
 import time
 import wave
@@ -87,23 +87,28 @@ class _EventFile:
     """One rank's events, framed by TensorBoard's `RecordWriter`. Its `EventFileWriter` adds only a thread."""
 
     def __init__(self, rank: RankRecord, folder: Path, events: Any, framing: Any) -> None:
-        self._rank, self._folder, self._protos, self._framing = rank, folder, events, framing
+        self._rank, self._protos, self._framing = rank, events, framing
         self._started = self._now = rank.state.get("started") or time.time()
         key = hashlib.sha256(f"{self._started!r} {rank.rank}".encode()).hexdigest()[:8]
-        self._stem = f"events.out.tfevents.{int(self._started):010d}.nbtrain-{key}"
-        self._path: Path | None = None
+        self._path = folder / f"events.out.tfevents.{int(self._started):010d}.nbtrain-{key}"
+        self._first_step = sys.maxsize
         self._cursors: dict[str, Cursor] = defaultdict(Cursor)
         self._media_sent: set[tuple[int, str, int]] = set()
         self._kinds = dict.fromkeys(_TAGS.values(), "scalar")
+        folder.mkdir(exist_ok=True)
+        self._path.write_bytes(b"")
+        self._append(iter([events.Event(wall_time=self._started, file_version="brain.Event:2")]))
 
     def write(self, *, final: bool) -> None:
         tables = ("steps", "metrics", "media")
         deltas = {name: self._rank[name].since(self._cursors[name]) for name in tables}
         relabelled = any(deltas[name].reset and self._cursors[name].rows for name in ("steps", "metrics"))
-        if self._path is None or relabelled:
-            if relabelled:
-                deltas = {name: self._rank[name].since(Cursor()) for name in tables}
-            self._begin(purge=relabelled)
+        if relabelled:
+            deltas = {name: self._rank[name].since(Cursor()) for name in tables}
+            self._take_back()
+        for delta in deltas.values():
+            if delta.rows:
+                self._first_step = min(self._first_step, int(delta.columns["step"][0]))
         self._cursors = {name: delta.cursor for name, delta in deltas.items()}
         steps = deltas["steps"].columns
         self._append(self._step_events(steps))
@@ -115,29 +120,15 @@ class _EventFile:
         if len(steps["step"]):
             self._now = self._time_of(int(steps["step"][-1]), steps)
 
-    def _begin(self, *, purge: bool) -> None:
-        """Start a new file, since events cannot be taken back. Its name sorts after the old one's."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        earlier = [name for name in os.listdir(self._folder) if name.startswith(self._stem)]  # noqa: PTH208
-        self._path = self._folder / f"{self._stem}.{time.time_ns()}"
-        self._path.touch(exist_ok=False)
-        for name in earlier:
-            (self._folder / name).unlink(missing_ok=True)
+    def _take_back(self) -> None:
+        """Events cannot be removed, but after this one TensorBoard forgets those from its step on."""
+        restart = self._protos.SessionLog(status=self._protos.SessionLog.START)
+        self._append(
+            iter([self._protos.Event(wall_time=self._now, step=self._first_step, session_log=restart)])
+        )
         self._media_sent.clear()
-        first = [self._protos.Event(wall_time=self._started, file_version="brain.Event:2")]
-        if purge:
-            # This tells a TensorBoard that is already watching to forget what it read from here on.
-            known = self._rank["metrics"].columns(["step"])["step"][:1].tolist()
-            known += self._rank["steps"].columns(["step"])["step"][:1].tolist()
-            if known:
-                restart = self._protos.SessionLog(status=self._protos.SessionLog.START)
-                first.append(
-                    self._protos.Event(wall_time=self._started, step=min(known), session_log=restart)
-                )
-        self._append(iter(first))
 
     def _append(self, events: Iterator[Any]) -> None:
-        assert self._path is not None
         while some := list(islice(events, 500)):
             buffer = io.BytesIO()
             writer = self._framing.RecordWriter(buffer)

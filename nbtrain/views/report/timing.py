@@ -104,7 +104,7 @@ def other_time(subject: Subject) -> Section | None:
     for index in order:
         ends = [
             Code(
-                clip(gaps[f"{end}_code"][index], 80),
+                clip(gaps[f"{end}_code"][index], 70),
                 prefix=_place(gaps[f"{end}_label"][index], gaps[f"{end}_line"][index]),
             )
             for end in ("from", "to")

@@ -41,7 +41,7 @@ def ratio(part: float | None, whole: float | None) -> float:
 def format_share(part: float | None, whole: float | None = 1.0) -> str:
     if part is None or not whole or not math.isfinite(part / whole):
         return MISSING
-    return "<1%" if 0 < part / whole < 0.005 else f"{part / whole:.0%}"
+    return "<1%" if 0 < part / whole <= 0.005 else f"{part / whole:.0%}"
 
 
 def format_number(value: float) -> str:
