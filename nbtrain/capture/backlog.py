@@ -44,6 +44,7 @@ class Backlog:
         self.labeller = labeller
         self.timeline: Timeline | None = None
         self.unread_marks = 0
+        self.awaited = 0  # callbacks that have not run yet
         self.stretches: deque[Stretch] = deque()
         self._rank = labeller.rows.rank
         self._spans_left = MOST_SPANS
@@ -58,15 +59,17 @@ class Backlog:
         """Label every stretch that is ready. With `give_up`, the others follow without their timings."""
         while self.stretches:
             stretch = self.stretches[0]
-            if not self._is_ready(stretch):
+            if (stretch.waiting or self.timeline is not None) and not self._is_ready(stretch):
                 if not give_up:
                     return
                 stretch.dropped |= self.timeline is not None
                 if any(later.values is None for later in stretch.waiting):
+                    self.awaited -= len(stretch.callbacks)
                     stretch.callbacks = []
             self._measure(stretch)
             self.stretches.popleft()
             for callback in stretch.callbacks:
+                self.awaited -= 1
                 callback(stretch)
             self.labeller.take(stretch)
 
@@ -80,8 +83,7 @@ class Backlog:
 
     def _measure(self, stretch: Stretch) -> None:
         marks = stretch.marks
-        spans = host = spans_ms(marks)
-        stretch.host = by_phase(marks, host)
+        spans = None
         if self.timeline is not None:
             if not stretch.dropped:
                 spans = spans_ms(marks, self.timeline)
@@ -89,16 +91,17 @@ class Backlog:
             # The last mark is also the next stretch's first.
             for mark in marks[:-1]:
                 self.release(mark[2])
-        line = self._last_line
-        for index, ms in enumerate(spans):
-            phase, _, _, here = marks[index]
+        host, gaps, line = [0.0] * len(PHASES), stretch.gaps, self._last_line
+        for index, ((phase, began, _, here), end) in enumerate(pairwise(marks)):
+            ms = (end[1] - began) * 1e3
+            host[phase] += ms
             if here is not NOWHERE:
                 line = here
             if phase == OTHER:
-                stretch.gaps.append((line, marks[index + 1][3], ms))
-        self._last_line = line
+                gaps.append((line, end[3], ms if spans is None else spans[index]))
+        stretch.host, self._last_line = host, line
         if self._spans_left > 0:
-            self._keep_spans(marks, host, None if spans is host else spans)
+            self._keep_spans(marks, spans_ms(marks), spans)
 
     def _keep_spans(self, marks: list[Mark], host: list[float], device: list[float] | None) -> None:
         started = self.labeller.rows.started

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ class BackwardProbe(Probe):
         self.muted = False  # a closure is being evaluated again
         # What a GradScaler last scaled: the result's id, the value before, and the scale.
         self.scaled: tuple[int, Later | None, Later] | None = None
+        self.early_norms: list[Any] = []  # the gradient probe's, which a new pass makes stale
         # Set by other probes: called with the roots before `backward()`, and with nothing after it.
         self.on_begin: list[Callable[[Sequence[Any]], None]] = []
         self.on_end: list[Callable[[], None]] = []
@@ -44,7 +47,8 @@ class BackwardProbe(Probe):
 
     def _begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[int, Line, bool] | None:
         recorder = self.recorder
-        recorder.recover()
+        if recorder.phase == OPTIMIZER:
+            recorder.recover()
         outer = recorder.phase
         accumulates = bool(kwargs.get("accumulate_grad"))
         # `autograd.grad` inside a forward is part of the model, or the compiler tracing it.
@@ -58,6 +62,7 @@ class BackwardProbe(Probe):
         if accumulates and not recorder.capturing:
             if not self.muted:
                 self._note_loss(roots)
+            self.early_norms.clear()
             for listener in self.on_begin:
                 listener(roots)
         return outer, line, accumulates
@@ -66,28 +71,33 @@ class BackwardProbe(Probe):
         recorder = self.recorder
         scaled, self.scaled = self.scaled, None
         for root in roots:
-            if isinstance(root, Tensor) and root.numel() == 1 and not root.is_complex() and not root.is_meta:
-                if not recorder.meters.settled:
-                    recorder.see(root.device)
-                if scaled is None:
-                    parts = [recorder.reader.read(root)]
-                elif scaled[0] == id(root) and scaled[1] is not None:
-                    # The scaled loss may have overflowed, so dividing is the second choice.
-                    parts = [scaled[1]]
-                else:
-                    parts = [recorder.reader.read(root), scaled[2]]
-                recorder.when_read(parts, lambda stretch, parts=parts: self._add_loss(stretch, *parts))  # type: ignore[misc]
+            if not isinstance(root, Tensor) or root.numel() != 1 or root.is_complex():
+                continue
+            if not recorder.meters.settled:
+                recorder.see(root.device)
+            if scaled is None and type(root) is Tensor and root.is_cpu and not recorder.backlog.awaited:
+                self._add_loss(recorder.stretch, root.item())
+                continue
+            if scaled is None:
+                parts = [recorder.reader.read(root)]
+            elif scaled[0] == id(root) and scaled[1] is not None:
+                # The scaled loss may have overflowed, so dividing is the second choice.
+                parts = [scaled[1]]
+            else:
+                parts = [recorder.reader.read(root), scaled[2]]
+            recorder.when_read(parts, partial(self._arrived, parts))
 
-    def _add_loss(self, stretch: Stretch, value: Later, scale: Later | None = None) -> None:
-        loss = first_value(value) / (1.0 if scale is None else first_value(scale) or float("nan"))
+    def _arrived(self, parts: list[Later], stretch: Stretch) -> None:
+        loss, *scale = map(first_value, parts)
+        self._add_loss(stretch, loss / (scale[0] or math.nan) if scale else loss)
+
+    def _add_loss(self, stretch: Stretch, loss: float) -> None:
         self.loss = loss if self.loss is None else self.loss + loss
         stretch.loss = loss if stretch.loss is None else stretch.loss + loss
 
     def _end(self, token: tuple[int, Line, bool], result: Any, error: BaseException | None) -> None:
         outer, line, accumulates = token
-        if error is not None:
-            self.recorder.blame(error)
-        elif accumulates and not self.recorder.capturing:
+        if self.on_end and error is None and accumulates and not self.recorder.capturing:
             for listener in self.on_end:
                 listener()
         self.recorder.leave(outer, line)

@@ -90,10 +90,10 @@ class CollectiveProbe(Probe):
         self.armed = recorder.rows.measures_comm = True
         for name in _METHODS.split():
             if hasattr(dist.ProcessGroup, name):
-                self.wrap(dist.ProcessGroup, name, partial(self._begin_call, name), self._end)
-        self.wrap(dist.Work, "wait", self._begin, self._end)
+                self.wrap(dist.ProcessGroup, name, partial(self._begin_call, name), self.leave)
+        self.wrap(dist.Work, "wait", self._begin, self.leave)
         # DDP's broadcast of buffers, which is where ranks meet when the model has batch norm.
-        self.wrap(dist, "_broadcast_coalesced", self._begin, self._end)
+        self.wrap(dist, "_broadcast_coalesced", self._begin, self.leave)
 
         models, backward = recorder.probes[ForwardProbe].models, recorder.probes[BackwardProbe]
         models.on_meet.append(self.guarded(self._meet))
@@ -139,11 +139,6 @@ class CollectiveProbe(Probe):
             return None
         line = calling_line()
         return recorder.switch(COMM, line), line
-
-    def _end(self, token: tuple[int, Line], result: Any, error: BaseException | None) -> None:
-        if error is not None:
-            self.recorder.blame(error)
-        self.recorder.leave(*token)
 
     def _before_backward(self, roots: Sequence[Any]) -> None:
         """DDP waits for its gradients in a callback that the autograd engine runs when the graph is done.

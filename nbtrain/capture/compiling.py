@@ -20,6 +20,10 @@ _frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 # `prior = set_dynamo(None)` suspends Dynamo on this thread, and `set_dynamo(prior)` resumes it.
 set_dynamo: Callable[[Any], Any] = getattr(_frames, "set_eval_frame", lambda callback: None)
 
+# `is_compiling()` is two calls; this is the flag behind it, which is set while export or a backend traces.
+flags: dict[str, Any] = vars(torch.compiler)
+TRACING = "_is_compiling_flag"
+
 
 def uncompiled(fn: F) -> F:
     """Never compile `fn` as a frame of its own. What it calls is not affected."""

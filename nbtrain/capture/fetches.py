@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, dataloader
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.sources import Line, calling_line, describe
-from nbtrain.capture.stretch import BACKWARD, DATA, OTHER
+from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER
 from nbtrain.record.state import LoaderInfo
 
 _MOST_LOADERS = 32
@@ -20,13 +21,12 @@ _MOST_LOADERS = 32
 
 def batch_length(batch: Any, depth: int = 3) -> int | None:
     """The leading dimension of the first tensor in a batch."""
+    if type(batch) in (list, tuple) and batch and type(batch[0]) is Tensor:
+        batch = batch[0]
     if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim and not batch.is_nested else None
-    if depth:
-        parts = (
-            batch if isinstance(batch, tuple | list) else batch.values() if isinstance(batch, Mapping) else ()
-        )
-        for part, _ in zip(parts, range(8), strict=False):
+        return batch.size(0) if batch.dim() else None
+    if depth and isinstance(batch, tuple | list | Mapping):
+        for part in islice(batch.values() if isinstance(batch, Mapping) else batch, 8):
             if (length := batch_length(part, depth - 1)) is not None:
                 return length
     return None
@@ -62,7 +62,7 @@ class FetchProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._busy = False
-        self._infos: weakref.WeakKeyDictionary[Any, LoaderInfo] = weakref.WeakKeyDictionary()
+        self._infos: dict[int, tuple[LoaderInfo, weakref.ref[Any]]] = {}  # by the iterator's id
         # Set by other probes: called with the batch and its loader's description, if that is known.
         self.on_batch: list[Any] = []
 
@@ -77,7 +77,8 @@ class FetchProbe(Probe):
         if self._busy or recorder.phase == BACKWARD:
             return None
         line = calling_line(3)
-        recorder.recover()
+        if recorder.phase == OPTIMIZER:
+            recorder.recover()
         outer = recorder.phase
         if outer == OTHER:
             recorder.boundaries.before_fetch(id(source), line)
@@ -90,7 +91,11 @@ class FetchProbe(Probe):
         self._busy = False
         if error is None:
             self.recorder.stretch.epoch_start = True
-            self._infos[iterator] = self._known(_describe(loader, line))
+            key, infos = id(iterator), self._infos
+            infos[key] = (
+                self._known(_describe(loader, line)),
+                weakref.ref(iterator, lambda _: infos.pop(key, None)),
+            )
         self.recorder.leave(outer, line)
 
     def _known(self, info: LoaderInfo) -> LoaderInfo:
@@ -109,18 +114,17 @@ class FetchProbe(Probe):
         self._busy = False
         if error is None:
             recorder.boundaries.fetched(id(iterator))
-            stretch, info, length = recorder.stretch, self._infos.get(iterator), batch_length(batch)
+            stretch, length = recorder.stretch, batch_length(batch)
+            info, _ = self._infos.get(id(iterator), (None, None))
             if info is not None:
                 stretch.loaders.append(info)
-                if size := info["batch_size"]:
-                    # Graphs and packed sequences lead with something longer than the batch.
-                    length = size if length is None else min(length, size)
+                # Graphs and packed sequences lead with something longer than the batch.
+                if (size := info["batch_size"]) and (length is None or length > size):
+                    length = size
             if length is not None:
                 stretch.samples = (stretch.samples or 0) + length
             for listener in self.on_batch:
                 listener(batch, info)
         elif isinstance(error, StopIteration) and outer == OTHER:
             recorder.boundaries.exhausted()
-        else:
-            recorder.blame(error)
         recorder.leave(outer, line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from types import MethodType
 from typing import Any
 
@@ -32,9 +33,9 @@ class _CallSlot:
     """
 
     def __init__(self, probe: ForwardProbe, below: _CallSlot | None) -> None:
-        self._recorder = probe.recorder
-        self._alone = below is None  # else it lies on an enclosing profile's
-        self.call: Callable[..., Any] = probe.observed(below.call if below else _call, probe.begin, probe.leave)
+        self._probe, self._recorder = probe, probe.recorder
+        self._below = below  # an enclosing profile's
+        self.call: Callable[..., Any] = probe.observed(self._dispatch, probe.begin, probe.leave)
 
     @uncompiled
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
@@ -42,7 +43,7 @@ class _CallSlot:
             return None
         if (
             is_dynamo_compiling()
-            or (self._alone and self._recorder.phase == FORWARD)
+            or (self._recorder.phase == FORWARD and self._below is None and not self._probe.deep)
             or sys._getframe(1).f_code is not _CALL  # anyone else who asks gets the truth
         ):
             return module.__dict__.get(_SLOT)
@@ -54,11 +55,14 @@ class _CallSlot:
     def __delete__(self, module: nn.Module) -> None:
         del module.__dict__[_SLOT]
 
-
-@uncompiled
-def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return (module.__dict__.get(_SLOT) or module._call_impl)(*args, **kwargs)
+    @uncompiled
+    def _dispatch(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        below, inside = self._below, self._probe.inside
+        call = MethodType(below.call, module) if below else module.__dict__.get(_SLOT) or module._call_impl
+        if inside is not None and self._recorder.thread == get_ident():
+            return inside(module, call, *args, **kwargs)
+        return call(*args, **kwargs)
 
 
 class ForwardProbe(Probe):

@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
 
 from nbtrain.capture import shards
 from nbtrain.capture.backwards import BackwardProbe, first_value
 from nbtrain.capture.forwards import ForwardProbe
-from nbtrain.capture.norms import tensor_norms
+from nbtrain.capture.norms import are_simple, tensor_norms
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.sources import Line, calling_line
@@ -55,6 +57,7 @@ class Layers:
         self.names: dict[int, str] = {}
         self.idle: dict[int, str] | None = None  # parameters that have had no gradient so far
         self.seen_non_finite = False
+        self.simple = False  # at the last sample, `quick_total` would have done
         self.shards: dict[int, int] = {}
 
     def is_due(self) -> bool:
@@ -75,7 +78,8 @@ class GradientProbe(Probe):
         super().__init__(recorder)
         self.scale: Later | None = None  # set while a GradScaler's scale is in the gradients
         self.clip_norm: float | None = None
-        self._early: list[tuple[list[int], Later, Later | None]] = []  # as `Norms.groups`, by gradient id
+        # Norms taken before clipping: as `Norms.groups`, but by the id of the gradient.
+        self._early: list[tuple[list[int], Later, Later | None]] = recorder.probes[BackwardProbe].early_norms
         self._clipping = False
         self._layers: dict[int, Layers] = {}
 
@@ -87,7 +91,6 @@ class GradientProbe(Probe):
         self.wrap(clip_grad, "_group_tensors_by_device_and_dtype", self._before_grouping, self._after_clip)
         if fsdp := getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None):
             self.wrap(fsdp, "clip_grad_norm_", self._before_sharded_clip, self._after_clip)
-        self.recorder.probes[BackwardProbe].on_begin.append(lambda roots: self._early.clear())
         self.recorder.on_totals.append(self._publish)
 
     def measure(self, parameters: Iterable[Tensor], scale: Later | None) -> Norms:
@@ -110,6 +113,24 @@ class GradientProbe(Probe):
             norms.groups.append((keys, self.recorder.reader.read(vector), scale))
         return norms
 
+    def quick_total(self, optimizer: Optimizer, slot: int) -> float | None:
+        """The norm of a small model on the CPU, where the general way would cost a tenth of the step.
+
+        None whenever the general way is needed.
+        """
+        layers = self._layers.get(slot)
+        if layers is None or not layers.simple or layers.updates >= layers.next_sample or self._early:
+            return None
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
+        try:
+            total = math.hypot(*map(Tensor.item, torch._foreach_norm(grads))) if grads[0].is_cpu else math.nan
+        except (AttributeError, TypeError, RuntimeError):  # a gradient is missing, or has become sparse
+            return None
+        if not math.isfinite(total):
+            return None
+        layers.updates += 1
+        return total
+
     def layers(self, slot: int, parameters: list[Tensor]) -> Layers:
         layers = self._layers.get(slot)
         if layers is None:
@@ -128,6 +149,8 @@ class GradientProbe(Probe):
                 layers.idle = {key: name for key, name in layers.idle.items() if key not in layers.shards}
                 self.recorder.rank.state.setdefault("sharded_optimizers", []).append(slot)
                 self.recorder.rank.note(shards.NOTE)
+        if layers.updates >= layers.next_sample:
+            layers.simple = not (layers.idle or layers.shards) and are_simple([p.grad for p in parameters])
         return layers
 
     def total(self, norms: Norms, layers: Layers | None = None) -> tuple[float | None, dict[int, float]]:

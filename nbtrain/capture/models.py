@@ -58,7 +58,7 @@ class Model:
         self.module = module
         self.has_parameters = first is not None
         # A weak reference to the tensor itself would make `torch.utils.swap_tensors`, and so `.to()`, fail.
-        self._holder: Callable[[], nn.Module | None] = lambda: None
+        self._holder: Callable[[], Any] = lambda: None
         self._name = ""
         self._device = None if first is None else first.device
         root = module()
@@ -68,10 +68,10 @@ class Model:
                 break
 
     def has_moved(self) -> bool:
-        holder = self._holder()
-        held = None if holder is None else holder._parameters  # not a dict in TorchScript
-        parameter = held[self._name] if held is not None and self._name in held else None
-        return parameter is not None and parameter.device != self._device
+        try:
+            return bool(self._holder()._parameters[self._name].device != self._device)
+        except (AttributeError, KeyError, RuntimeError):  # that parameter is gone, or there never was one
+            return False
 
 
 class Models:

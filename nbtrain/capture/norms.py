@@ -47,6 +47,19 @@ def _group_norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
 
 
+def are_simple(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether these are small, dense float32 tensors on the CPU, which need none of the care taken here."""
+    return all(
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and not tensor.requires_grad
+        and tensor.numel() <= _LARGE
+        for tensor in tensors
+    )
+
+
 def tensor_norms(tensors: Sequence[Tensor], norm_type: float = 2.0) -> list[tuple[list[int], Tensor]]:
     """Each tensor's norm: for every device and dtype, the tensors' indices and a vector of their norms.
 

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.compiling import TRACING, flags, set_dynamo, uncompiled
 from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.sources import Line
 from nbtrain.capture.stretch import OTHER
 
 T = TypeVar("T")
@@ -93,7 +94,7 @@ class Probe:
         """`fn` as a listener, hook or callback: out of Dynamo's sight, and unable to break the training."""
 
         def call(*args: Any, **kwargs: Any) -> T | None:
-            if is_compiling() or not self.on:
+            if is_dynamo_compiling() or flags.get(TRACING) or not self.on:
                 return None
             dynamo = set_dynamo(None)
             try:
@@ -102,17 +103,18 @@ class Probe:
                 self.fail(error)
                 return None
             finally:
-                set_dynamo(dynamo)
+                if dynamo is not None:
+                    set_dynamo(dynamo)
 
         return uncompiled(call)
 
-    def around(self, before: Before, after: After) -> Callable[..., Any]:
-        """A function `call(original, *args, **kwargs)` that observes calls on the recorder's thread."""
+    def observed(self, original: Callable[..., T], before: Before, after: After) -> Callable[..., T]:
+        """`original`, with its calls on the recorder's thread observed."""
         recorder = self.recorder
 
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> T:
             __tracebackhide__ = True
-            if is_compiling() or recorder.thread != get_ident() or not self.on:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or flags.get(TRACING) or not self.on:
                 return original(*args, **kwargs)
             dynamo = set_dynamo(None)
             try:
@@ -121,40 +123,41 @@ class Probe:
                 token = None
                 self.fail(error)
             finally:
-                set_dynamo(dynamo)
+                if dynamo is not None:
+                    set_dynamo(dynamo)
             if token is None:
                 return original(*args, **kwargs)
             result = raised = None
             try:
                 result = original(*args, **kwargs)
+                return result
             except BaseException as error:
                 raised = error
                 raise
             finally:
-                dynamo = set_dynamo(None)
+                if dynamo is not None:
+                    set_dynamo(None)
                 try:
                     if self.on and recorder.thread is not None:
+                        if raised is not None:
+                            recorder.blame(raised)
                         after(token, result, raised)
                 except Exception as error:
                     self.fail(error)
                 finally:
-                    set_dynamo(dynamo)
                     raised = None  # or the traceback and this frame would keep each other alive
-            return result
+                    if dynamo is not None:
+                        set_dynamo(dynamo)
 
         return uncompiled(call)
 
     def wrap(self, owner: Any, name: str, before: Before, after: After) -> None:
         """Observe calls of a module's function or a class's method."""
         original = getattr(owner, name)
-        call = self.around(before, after)
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if is_compiling():
-                return original(*args, **kwargs)
-            return call(original, *args, **kwargs)
-
         # Not its __dict__: Dynamo follows the markers in there to the function underneath.
-        functools.update_wrapper(wrapper, original, updated=())
-        self.patch(owner, name, uncompiled(wrapper))
+        wrapper = functools.update_wrapper(self.observed(original, before, after), original, updated=())
+        self.patch(owner, name, wrapper)
+
+    def leave(self, token: tuple[int, Line], result: Any = None, error: BaseException | None = None) -> None:
+        """The usual `after`, for a token that holds the interrupted phase and the user's line."""
+        self.recorder.leave(*token)

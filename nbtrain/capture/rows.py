@@ -60,11 +60,17 @@ class StepRows:
         return rows
 
     def write(self, step: Stretch) -> None:
-        values = self._values(step)
+        updates = step.updates
+        samples = step.samples if step.fetches else step.inputs
+        if len(updates) == 1 and not updates[0][0] and len(updates[0][3]) == 1 and not step.logs:
+            _, loss, grad_norm, rates, skipped = updates[0]
+            rate: float | None = rates[0]
+        else:
+            values = self._values(step)
+            loss, grad_norm, rate = values.get("loss"), values.get("grad_norm"), values.get("lr")
+            samples, skipped = values.get("samples", samples), any(update[4] for update in updates)
         if step.card_peaks:
             step.logs += step.card_peaks.items()
-        loss, grad_norm = values.get("loss"), values.get("grad_norm")
-        samples = values.get("samples", step.samples if step.fetches else step.inputs)
         host = self._times(step.host)
         if step.dropped:
             main, beside = _UNTIMED, host
@@ -77,18 +83,19 @@ class StepRows:
         row = (
             *(self.next_step, step.start - self.started, *main, *beside),
             *(step.peak, step.eval_peak, step.end, step.reserved, step.retries),
-            *(loss, grad_norm, values.get("lr"), samples, counts.get("gc_ms"), counts.get("compiles")),
-            any(update.skipped for update in step.updates),
-            *(loss != loss, grad_norm != grad_norm, step.epoch_start, step.instrumented),
+            *(loss, grad_norm, rate, samples, counts.get("gc_ms"), counts.get("compiles")),
+            *(skipped, loss != loss, grad_norm != grad_norm, step.epoch_start, step.instrumented),
         )
-        self.write_values(step)
+        if step.logs or step.rows:
+            self.write_values(step)
         self._steps.append(row)
         if self.next_step == self.first_step:
             self.first_start_s = step.start - self.started
         self.next_step += 1
         self.total_ms += host[0] if step.dropped else main[0]
-        for loader in step.loaders if step.trains else ():
-            loader["training"] = True
+        for loader in step.loaders:
+            if not loader["training"] and step.trains:
+                loader["training"] = True
         if not step.instrumented:
             self._book_gaps(step)
 
@@ -123,7 +130,7 @@ class StepRows:
         merged.loss = reduced("loss", np.add)
         values = zip(*(steps[name].tolist() for name in ("loss", "grad_norm", "lr", "skipped")), strict=True)
         merged.updates = [
-            Update(0, _known(loss), _known(norm), [rate], skipped)
+            (0, _known(loss), _known(norm), [rate], skipped)
             for loss, norm, rate, skipped in values
             if rate == rate  # only an optimizer has a rate
         ]
@@ -156,14 +163,14 @@ class StepRows:
 
     def _values(self, step: Stretch) -> dict[str, float]:
         """The step's loss, gradient norm and rate. Captured values with no column join its logs."""
-        updates = step.updates or [Update(0, step.loss, step.grad_norm, [], False)]
+        updates = step.updates or [(0, step.loss, step.grad_norm, [], False)]
         captured = _named_values(updates)
         values = dict(captured)
         if len(values) < len(captured):
             values = self._means(captured)
         if step.logs:
             values |= self._means([entry for entry in step.logs if entry[0] in OVERRIDABLE])
-        if len(updates) > 1 or updates[0].slot or len(updates[0].rates) > 1:
+        if len(updates) > 1 or updates[0][0] or len(updates[0][3]) > 1:
             taken = {name for name, _ in step.logs}.union(OVERRIDABLE)
             step.logs += [entry for entry in values.items() if entry[0] not in taken]
         return values
@@ -182,4 +189,7 @@ class StepRows:
                 if len(self._gaps) >= _MOST_GAPS:
                     del self._gaps[min(self._gaps, key=lambda key: self._gaps[key].total)]
                 durations = self._gaps[start, end] = Durations()
-            durations.add(ms)
+            durations.fresh.append(ms)
+        if self.next_step % 256 == 0:
+            for durations in self._gaps.values():
+                durations.fold()

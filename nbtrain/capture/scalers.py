@@ -25,9 +25,9 @@ class ScalerProbe(Probe):
 
     def install(self) -> None:
         self.wrap(GradScaler, "scale", self._before_scale, self._after_scale)
-        self.wrap(GradScaler, "unscale_", self._before_unscale, self._updates.leave)
+        self.wrap(GradScaler, "unscale_", self._before_unscale, self.leave)
         self.wrap(GradScaler, "step", self._before_step, self._after_step)
-        self.wrap(GradScaler, "update", self._before_unscale, self._updates.leave)
+        self.wrap(GradScaler, "update", self._before_unscale, self.leave)
 
     def _before_scale(self, scaler: GradScaler, outputs: Any) -> tuple[GradScaler, Any] | None:
         return (scaler, outputs) if scaler.is_enabled() and not self.recorder.capturing else None
@@ -58,4 +58,4 @@ class ScalerProbe(Probe):
         if error is None and self.recorder.boundaries.updates == updates_before and self._updates.on:
             self._updates.skip(optimizer)
         if entered is not None:
-            self._updates.leave(entered, result, error)
+            self.leave(entered)

@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nbtrain.capture import labelling
 from nbtrain.capture.backwards import BackwardProbe, first_value
+from nbtrain.capture.compiling import uncompiled
 from nbtrain.capture.forwards import ForwardProbe
 from nbtrain.capture.gradients import GradientProbe, Layers, Norms
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.ratios import WeightSample
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.sources import Line, calling_line
-from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER, OVERHEAD, Stretch, Update
+from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER, OVERHEAD, Stretch
 from nbtrain.devices import clock
 from nbtrain.devices.base import Later
 
@@ -43,9 +43,16 @@ def _steps_on_stack() -> int:
     return count
 
 
+@uncompiled
+def _evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return closure(*args, **kwargs)
+
+
 class _Underway:
     """One update, from the start of `step()` until its values have arrived."""
 
+    total: float | None = None  # the gradient norm, where it is known at once
     norms: Norms | None = None
     layers: Layers | None = None
     weights: WeightSample | None = None
@@ -53,9 +60,11 @@ class _Underway:
     skipped = False
     found_inf: Later | None = None
     evaluations = 0
+    waits = False  # some of its values are on their way from a device
 
-    def __init__(self, slot: int, outer: int, line: Line, rates: list[Any]) -> None:
-        self.slot, self.outer, self.line, self.rates = slot, outer, line, rates
+    def __init__(self, slot: int, outer: int, line: Line) -> None:
+        self.slot, self.outer, self.line = slot, outer, line
+        self.rates: list[Any] = []
 
 
 class UpdateProbe(Probe):
@@ -68,7 +77,8 @@ class UpdateProbe(Probe):
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._underway: _Underway | None = None
         self._depth = 0
-        self._closure_call = self.around(self._before_closure, self._after_closure)
+        self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
+        self._without_optimizer = self._gradients.guarded(self._after_backward)
         # Set by other probes: called with each optimizer and its slot, just before and after it steps.
         self.on_begin: list[Callable[[Optimizer, int], None]] = []
         self.on_end: list[Callable[[Optimizer, int], None]] = []
@@ -77,18 +87,16 @@ class UpdateProbe(Probe):
         self.undo(register_optimizer_step_pre_hook(self.guarded(self._before_step)).remove)
         self.undo(register_optimizer_step_post_hook(self.guarded(self._after_step)).remove)
         self.wrap(Optimizer, "zero_grad", self.enter, self.leave)
-        self._backward.on_end.append(self._gradients.guarded(self._after_backward))
+        if self.recorder.options.grad_norms:
+            self._backward.on_end.append(self._without_optimizer)
         self.recorder.on_recover = self._recover
 
     def enter(self, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
         """Begin optimizer work that is not an update."""
         if self.recorder.phase != OTHER:
             return None
-        line = calling_line(4)
+        line = calling_line(3)
         return self.recorder.switch(OPTIMIZER, line), line
-
-    def leave(self, token: tuple[int, Line], result: Any, error: BaseException | None) -> None:
-        self.recorder.leave(*token)
 
     def skip(self, optimizer: Optimizer) -> None:
         """The loss scaler did not call `optimizer.step()`."""
@@ -107,6 +115,8 @@ class UpdateProbe(Probe):
             if known is None and free is None:
                 free = slot
         names = self.recorder.rank.state.setdefault("optimizers", [])
+        if self._without_optimizer in self._backward.on_end:
+            self._backward.on_end.remove(self._without_optimizer)
         if free is None:
             free = len(self._optimizers)
         self._optimizers[free : free + 1] = [weakref.ref(optimizer)]
@@ -128,11 +138,9 @@ class UpdateProbe(Probe):
         for listener in self.on_begin:
             listener(optimizer, update.slot)
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
+        if closure is None or not callable(closure):
             self._measure(optimizer, update)
-            recorder.switch(OPTIMIZER)
             return None
-        recorder.switch(OPTIMIZER)
         observed = functools.partial(self._closure_call, closure)
         if "closure" in kwargs:
             return args, {**kwargs, "closure": observed}
@@ -148,9 +156,7 @@ class UpdateProbe(Probe):
         update.evaluations += 1
         optimizer = self._optimizers[update.slot]()
         if update.evaluations == 1 and error is None and optimizer is not None:
-            self.recorder.switch(OVERHEAD)
             self._measure(optimizer, update)
-            self.recorder.switch(OPTIMIZER)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         recorder = self.recorder
@@ -179,41 +185,68 @@ class UpdateProbe(Probe):
         recorder = self.recorder
         slot, outer = self._slot(optimizer), recorder.phase
         recorder.boundaries.before_update(slot, line)
-        recorder.switch(OVERHEAD, line)
-        rates = [group.get("lr") for group in optimizer.param_groups]
-        return _Underway(slot, outer, line, rates)
+        recorder.switch(OPTIMIZER, line)
+        return _Underway(slot, outer, line)
 
     def _measure(self, optimizer: Optimizer, update: _Underway) -> None:
+        """Read the rates and gradients that the update is about to use."""
         recorder, gradients = self.recorder, self._gradients
         if recorder.capturing:
-            update.rates = []
             return
-        read = recorder.reader.read
-        update.rates = [read(rate) if isinstance(rate, Tensor) else rate for rate in update.rates]
-        # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
-        attributes = vars(optimizer)
-        if isinstance(found_inf := attributes.get("found_inf"), Tensor):
-            update.found_inf = read(found_inf)
-        if update.slot == 0 and gradients.clip_norm is not None:
-            recorder.rank.state["clip_norm"] = gradients.clip_norm
-        gradients.clip_norm = None
-        if not (recorder.options.grad_norms and gradients.on):
-            return
-        try:
-            scale = attributes.get("grad_scale")
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            update.norms = gradients.measure(parameters, read(scale) if isinstance(scale, Tensor) else None)
-            update.layers = gradients.layers(update.slot, parameters)
-            update.sampled = update.layers.is_due()
-            if update.sampled and not update.skipped and (began := clock.now()) >= update.layers.next_ratios:
-                update.weights = WeightSample(parameters)
-                # Finishing costs about twice as much as beginning.
-                update.layers.next_ratios = began + 3 * (clock.now() - began) / _RATIO_BUDGET
-        except Exception as error:
-            update.norms = update.weights = None
-            gradients.fail(error)
+        for group in optimizer.param_groups:
+            rate = group.get("lr")
+            if type(rate) is not float:
+                update.waits = True
+                rate = recorder.reader.read(rate) if isinstance(rate, Tensor) else rate
+            update.rates.append(rate)
+        # A GradScaler leaves this and `grad_scale` on a fused optimizer, which unscales and skips by itself.
+        if "found_inf" in optimizer.__dict__ and isinstance(found := vars(optimizer)["found_inf"], Tensor):
+            update.found_inf, update.waits = recorder.reader.read(found), True
+        if gradients.clip_norm is not None:
+            if update.slot == 0:
+                recorder.rank.state["clip_norm"] = gradients.clip_norm
+            gradients.clip_norm = None
+        if recorder.options.grad_norms and gradients.on:
+            recorder.switch(OVERHEAD)
+            try:
+                update.total = None if update.waits else gradients.quick_total(optimizer, update.slot)
+                if update.total is None:
+                    self._measure_gradients(optimizer, update)
+            except Exception as error:
+                update.norms = update.weights = None
+                gradients.fail(error)
+            recorder.switch(OPTIMIZER)
+
+    def _measure_gradients(self, optimizer: Optimizer, update: _Underway) -> None:
+        gradients, scale = self._gradients, vars(optimizer).get("grad_scale")
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        update.waits = True
+        update.norms = gradients.measure(
+            parameters, self.recorder.reader.read(scale) if isinstance(scale, Tensor) else None
+        )
+        layers = update.layers = gradients.layers(update.slot, parameters)
+        update.sampled = layers.is_due()
+        if update.sampled and not update.skipped and (began := clock.now()) >= layers.next_ratios:
+            update.weights = WeightSample(parameters)
+            # Finishing costs about twice as much as beginning.
+            layers.next_ratios = began + 3 * (clock.now() - began) / _RATIO_BUDGET
 
     def _end(self, update: _Underway) -> None:
+        recorder = self.recorder
+        stretch = recorder.stretch
+        if update.waits or recorder.backlog.awaited:
+            self._await(update)
+        else:
+            loss = self._backward.take_loss()
+            stretch.updates.append((update.slot, loss, update.total, update.rates, update.skipped))
+        slow = recorder.meters.watch is not None and clock.now() - stretch.start > _SLOW_STEP_S
+        if slow:
+            recorder.switch(OVERHEAD)
+            recorder.lap_memory()
+        recorder.leave(update.outer, update.line)
+        recorder.lapped = slow
+
+    def _await(self, update: _Underway) -> None:
         recorder = self.recorder
         recorder.switch(OVERHEAD)
         laters: list[Any] = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
@@ -225,11 +258,6 @@ class UpdateProbe(Probe):
             # The reader was full. The update still counts, and must take its loss with it.
             laters, update.rates, update.norms, update.found_inf = [], [], None, None
         recorder.when_read(laters, lambda stretch: self._arrived(stretch, update))
-        slow = clock.now() - recorder.stretch.start > _SLOW_STEP_S
-        if slow:
-            recorder.lap_memory()
-        recorder.leave(update.outer, update.line)
-        recorder.lapped = slow
 
     def _arrived(self, stretch: Stretch, update: _Underway) -> None:
         skipped = update.skipped or (update.found_inf is not None and first_value(update.found_inf) != 0)
@@ -238,7 +266,7 @@ class UpdateProbe(Probe):
             for rate in update.rates
             if rate is not None
         ]
-        total, layers = None, update.layers
+        total, layers = update.total, update.layers
         if update.norms is not None and layers is not None:
             total, each = self._gradients.total(update.norms, layers)
             if layers.idle:
@@ -248,18 +276,17 @@ class UpdateProbe(Probe):
             if update.sampled or first_bad:
                 ratios = None if update.weights is None or skipped else update.weights.by_parameter()
                 self._gradients.keep(stretch, layers, each, ratios)
-        stretch.updates.append(Update(update.slot, self._backward.take_loss(), total, rates, skipped))
+        stretch.updates.append((update.slot, self._backward.take_loss(), total, rates, skipped))
 
     def _after_backward(self) -> None:
         """Until an optimizer shows itself, each backward is a step, and the norm is that of the models."""
         recorder, gradients = self.recorder, self._gradients
-        if recorder.boundaries.shown < labelling.UPDATE and recorder.options.grad_norms:
-            recorder.switch(OVERHEAD)
-            models = recorder.probes[ForwardProbe].models
-            parameters = {id(parameter): parameter for model in models for parameter in model.parameters()}
-            norms = gradients.measure(parameters.values(), gradients.scale)
+        recorder.switch(OVERHEAD)
+        models = recorder.probes[ForwardProbe].models
+        parameters = {id(parameter): parameter for model in models for parameter in model.parameters()}
+        norms = gradients.measure(parameters.values(), gradients.scale)
 
-            def arrived(stretch: Stretch) -> None:
-                stretch.grad_norm = gradients.total(norms)[0]
+        def arrived(stretch: Stretch) -> None:
+            stretch.grad_norm = gradients.total(norms)[0]
 
-            recorder.when_read(norms.laters(), arrived)
+        recorder.when_read(norms.laters(), arrived)

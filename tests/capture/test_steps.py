@@ -36,7 +36,8 @@ def test_plain_loop(parts):
         wait(100)
         losses, norms = train(model, loader(4, wait, 10), optimizer)
         wait(200)
-    for name, ms in dict(data=10, forward=20, backward=30, optimizer=5, other=0, eval=0, step=65).items():
+    expected = {"data": 10, "forward": 20, "backward": 30, "optimizer": 5, "other": 0, "eval": 0, "step": 65}
+    for name, ms in expected.items():
         assert column(run, f"{name}_ms") == [ms] * 4, name
     assert column(run, "loss") == losses
     assert column(run, "grad_norm") == norms
@@ -72,7 +73,10 @@ def test_accumulation_is_one_step(parts):
 @pytest.mark.parametrize("fetching", [True, False])
 def test_a_gans_two_optimizers_are_one_step(fetching):
     generator, critic = Net(outputs=4), Net()
-    optimizers = [torch.optim.SGD(critic.parameters(), lr=0.1), torch.optim.Adam(generator.parameters(), lr=0.01)]
+    optimizers = [
+        torch.optim.SGD(critic.parameters(), lr=0.1),
+        torch.optim.Adam(generator.parameters(), lr=0.01),
+    ]
     seen = {name: [] for name in ("loss", "loss/1", "grad_norm", "grad_norm/1")}
     batches = loader(5) if fetching else list(loader(5))
     with quiet() as run:
@@ -254,7 +258,9 @@ def one_ahead(batches):
 def test_a_prefetching_loader(parts):
     wait, model, optimizer = parts
     with quiet() as run:
-        losses = [loss for _ in range(2) for loss in train(model, one_ahead(loader(4, wait, 10)), optimizer)[0]]
+        losses = [
+            loss for _ in range(2) for loss in train(model, one_ahead(loader(4, wait, 10)), optimizer)[0]
+        ]
     assert column(run, "loss") == losses
     assert column(run, "forward_ms") == [20] * 8
     assert run.steps.data_ms.sum() == approx(80)
@@ -432,7 +438,10 @@ def test_training_goes_on_after_an_optimizer_raised(parts):
 def test_any_order_of_events_adds_up_and_loses_no_log(events):
     clock = FakeClock()
     model, other = Net(clock.wait, forward_ms=3), Net()
-    optimizers = {"u": torch.optim.SGD(model.parameters(), 0.1), "v": torch.optim.SGD(other.parameters(), 0.1)}
+    optimizers = {
+        "u": torch.optim.SGD(model.parameters(), 0.1),
+        "v": torch.optim.SGD(other.parameters(), 0.1),
+    }
     batches, empty, x = iter(loader(40, clock.wait, 2)), iter(loader(0)), torch.ones(1, 4)
     items, weight = iter(nbtrain.steps(range(99))), torch.ones((), requires_grad=True)
     actions = {

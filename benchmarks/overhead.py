@@ -1,0 +1,163 @@
+"""What measuring costs: a region, a logged value, a step, and the import."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import nbtrain
+from benchmarks.harness import Result, interleaved, seconds_per_call
+
+QUIET = {"live": False, "report": False}
+CALLS = 20_000
+STEPS = 300
+
+IMPORTS = """
+import time
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import nbtrain
+shell.run_line_magic("load_ext", "nbtrain")
+print(middle - start, time.perf_counter() - middle)
+"""
+
+
+def _ratio(name: str, ours: float, theirs: float, target: float, unit: str = "µs") -> Result:
+    scale = {"µs": 1e6, "ms": 1e3}[unit]
+    return Result(
+        name, ours / theirs, target, detail=f"{ours * scale:.3g} {unit} against {theirs * scale:.4g} {unit}"
+    )
+
+
+def _regions() -> Result:
+    def empty(kind: Callable[[str], contextlib.AbstractContextManager]) -> float:
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            with kind("empty"):
+                pass
+        return (time.perf_counter() - start) / CALLS
+
+    with nbtrain.profile(**QUIET):
+        ours, theirs = interleaved(
+            lambda: empty(nbtrain.region), lambda: empty(torch.profiler.record_function)
+        )
+    return _ratio("An empty `region` / `record_function`", ours, theirs, 0.2)
+
+
+def _logs() -> Result:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer, nbtrain.profile(**QUIET):
+        ours, theirs = interleaved(
+            lambda: seconds_per_call(lambda: nbtrain.log(value=0.5), CALLS),
+            lambda: seconds_per_call(lambda: writer.add_scalar("value", 0.5, 1), CALLS // 10),
+        )
+    return _ratio("`log` of a float / TensorBoard's `add_scalar`", ours, theirs, 0.1)
+
+
+def _small_mlp() -> tuple[nn.Module, Callable[..., float]]:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * STEPS
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+
+    def epoch(around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext) -> float:
+        start = time.perf_counter()
+        for x, y in loader:
+            with around():
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+        return (time.perf_counter() - start) / STEPS
+
+    return model, epoch
+
+
+def _traceml_worker(pipe, port: int, folder: str) -> None:
+    import traceml_ai as traceml
+
+    model, epoch = _small_mlp()
+    traceml.init(aggregator_port=port, logs_dir=folder, session_id="bench", on_missing_aggregator="raise")
+    while pipe.recv():
+        pipe.send(epoch(lambda: traceml.trace_step(model)))
+
+
+@contextlib.contextmanager
+def _traceml() -> Iterator[Callable[[], float]]:
+    """TraceML's patches do not come off, so it gets a process of its own, and its aggregator another."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        serve = [
+            Path(sys.executable).with_name("traceml"),
+            "serve",
+            "--run-name",
+            "bench",
+            "--logs-dir",
+            folder,
+        ]
+        aggregator = subprocess.Popen(
+            [*serve, "--aggregator-port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        ours, theirs = multiprocessing.Pipe()
+        worker = multiprocessing.get_context("spawn").Process(
+            target=_traceml_worker, args=(theirs, port, folder)
+        )
+        worker.start()
+        theirs.close()
+
+        def epoch() -> float:
+            ours.send(True)
+            return ours.recv()
+
+        try:
+            yield epoch
+        finally:
+            for process in (worker, aggregator):
+                process.kill()
+            worker.join()
+            aggregator.wait()
+
+
+def _steps() -> list[Result]:
+    _, epoch = _small_mlp()
+
+    def profiled(**options: object) -> float:
+        with nbtrain.profile(report=False, **options):
+            epoch()  # the first steps of a run are also kept one by one, and layer by layer
+            return epoch()
+
+    with _traceml() as traced:
+        sides = (epoch, lambda: profiled(grad_norms=False, memory=False), profiled, traced)
+        plain, phases, defaults, traceml = interleaved(*sides, rounds=31)
+    return [
+        _ratio("Added to a step, phases only / TraceML", phases - plain, traceml - plain, 0.25),
+        _ratio("Added to a step, all defaults / TraceML", defaults - plain, traceml - plain, 0.5),
+    ]
+
+
+def _imports() -> Result:
+    command = [sys.executable, "-c", IMPORTS]
+    times = [[float(word) for word in subprocess.check_output(command).split()] for _ in range(5)]
+    theirs, ours = map(statistics.median, zip(*times, strict=True))
+    return _ratio("`import nbtrain` and `%load_ext` / `import torch`", ours, theirs, 0.1, "ms")
+
+
+def measure() -> list[Result]:
+    return [_regions(), _logs(), *_steps(), _imports()]
