@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from threading import get_ident
 from types import MethodType
 from typing import Any
 
@@ -60,7 +59,7 @@ class _CallSlot:
         __tracebackhide__ = True
         below, inside = self._below, self._probe.inside
         call = MethodType(below.call, module) if below else module.__dict__.get(_SLOT) or module._call_impl
-        if inside is not None and self._recorder.thread == get_ident():
+        if inside is not None:
             return inside(module, call, *args, **kwargs)
         return call(*args, **kwargs)
 

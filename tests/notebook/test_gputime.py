@@ -26,7 +26,8 @@ def has_report(reply):
 
 def test_variables_stay_and_the_last_expression_shows(notebook):
     reply = notebook.ok(
-        '%%gputime -o first\nfor i in range(3):\n    one()\ntext = """a\n  {b}"""\nprint("hi")\n[i * k for k in (1, 2)]'
+        '%%gputime -o first\nfor i in range(3):\n    one()\n'
+        'text = """a\n  {b}"""\nprint("hi")\n[i * k for k in (1, 2)]'
     )
     assert (reply.result, reply.stdout) == ("[2, 4]", "hi\n")
     assert has_report(reply)
