@@ -23,9 +23,9 @@ def _finished_twin(backlog: Backlog, stretch: Stretch) -> StepRows:
     return rows
 
 
-def open_steps(backlog: Backlog, stretch: Stretch) -> list[tuple[Any, ...]]:
-    """Rows of the `steps` table. Safe on any thread; a race costs at most one row of one preview."""
-    columns = _finished_twin(backlog, stretch).rank["steps"].columns()
+def open_steps(backlog: Backlog, stretch: Stretch, table: str = "steps") -> list[tuple[Any, ...]]:
+    """Their rows of `table`. Safe on any thread; a race costs at most one row of one preview."""
+    columns = _finished_twin(backlog, stretch).rank[table].columns()
     return list(zip(*(column.tolist() for column in columns.values()), strict=True))
 
 

@@ -99,6 +99,7 @@ class Recorder:
         self.overdue = self._next_tick + _PATIENCE_S
         self.stretch.lead_in = True
         self.rank.open_steps = lambda: open_steps(self.backlog, self.stretch)
+        self.rank.open_metrics = lambda: open_steps(self.backlog, self.stretch, "metrics")
         self.thread = threading.get_ident()
         self.switch(OTHER)
         for listener in self.on_start:
@@ -325,7 +326,7 @@ class Recorder:
             self._place_steps()
             self.write_totals()
         finally:
-            self.rank.open_steps = list
+            self.rank.open_steps = self.rank.open_metrics = list
             self.regions.close()
             self.meters.close()
 

@@ -31,6 +31,8 @@ class RankRecord:
     # While recording: rows of `steps` that are not final yet, so that a kill does not lose them.
     # Any thread may call it.
     open_steps: Callable[[], list[tuple[Any, ...]]] = list
+    # Likewise, the rows of `metrics` that those steps logged.
+    open_metrics: Callable[[], list[tuple[Any, ...]]] = list
 
     def __getitem__(self, table: str) -> Table:
         return self.tables[table]
