@@ -106,7 +106,7 @@ def _to_bytes(batch: NDArray[Any]) -> NDArray[np.uint8]:
     if batch.dtype == np.uint8:
         return batch
     top = 255.0 if batch.dtype.kind in "iu" else 1.0
-    values = batch.astype(np.float64 if batch.dtype.itemsize > 4 else np.float32)
+    values: NDArray[Any] = batch.astype(np.float64 if batch.dtype.itemsize > 4 else np.float32)
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, top)
     # Resampling overshoots the range a little.

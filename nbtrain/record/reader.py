@@ -24,7 +24,6 @@ from nbtrain.record.folder import (
 )
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.state import Meta, RankState, Status
-from nbtrain.record.table import Table
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -49,7 +48,7 @@ class _RankReader:
         self._data: bytes | None = None
         self._content: dict[str, Any] = {}
         self._shown: tuple[Any, ...] | None = None
-        self._has_open_steps = False
+        self._with_open_rows: set[str] = set()
         # On this process's monotonic clock: the last look at the state, and the last heartbeat.
         self._looked: float | None = None
         self._beat = 0.0
@@ -114,7 +113,8 @@ class _RankReader:
             # A network file system may show the state before the rows; the next poll tries again.
             notes = []
         else:
-            self._add_open_steps()
+            for name in ("steps", "metrics"):
+                self._add_open_rows(name)
             notes = list(self.damage)
             if gone and self._was_abandoned():
                 notes.append("Saving stopped before the run did, so its later steps are missing.")
@@ -129,11 +129,14 @@ class _RankReader:
         promised = _object(self._content.get("streams"))
         damage = []
         for name, table in self.rank.tables.items():
+            if name in self._with_open_rows and self.folder.is_dir():
+                # They came from a writer that was given up too early, and may have been revised since.
+                table.replace()
+                self._streams.pop(name, None)
+                self._with_open_rows.remove(name)
             extent = promised.get(name)
             if extent is None and not everything:
                 continue
-            if name == "steps" and self._has_open_steps:
-                self._forget(table)
             if name not in self._streams:
                 self._streams[name] = StreamReader(self.folder / f"{name}{SUFFIX}", table)
             stream = self._streams[name]
@@ -146,22 +149,15 @@ class _RankReader:
                 )
         return damage
 
-    def _forget(self, steps: Table) -> None:
-        """Drop the open steps of a writer that was given up too early."""
-        if self.folder.is_dir():
-            steps.replace()
-            self._streams.pop("steps", None)
-            self._has_open_steps = False
-
-    def _add_open_steps(self) -> None:
-        stored, steps = _object(self._content.get("open_steps")), self.rank["steps"]
-        last = steps.columns(["step"], start=max(len(steps) - 1, 0))["step"]
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
+    def _add_open_rows(self, name: str) -> None:
+        table = self.rank[name]
+        last = table.columns(["step"], start=max(len(table) - 1, 0))["step"]
+        with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
+            stored = self._content["open"][name]
             at = stored["columns"].index("step")
-            rows = [row for row in stored["rows"] if not len(last) or row[at] > last[0]]
-            if rows:
-                steps.extend(dict(zip(stored["columns"], zip(*rows, strict=True), strict=True)))
-                self._has_open_steps = True
+            if rows := [row for row in stored["rows"] if not len(last) or row[at] > last[0]]:
+                table.extend(dict(zip(stored["columns"], zip(*rows, strict=True), strict=True)))
+                self._with_open_rows.add(name)
 
 
 class Follower:

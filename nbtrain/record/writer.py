@@ -29,12 +29,14 @@ from nbtrain.record.state import ErrorInfo, Status
 from nbtrain.record.table import Delta
 
 FLUSH_S = 0.5
+# Open metrics are written again with every heartbeat, so only the latest are.
+_MOST_OPEN_ROWS = 2000
 
 
 @dataclass(frozen=True)
 class _Snapshot:
     state: dict[str, Any]
-    open_steps: list[tuple[Any, ...]]
+    open_rows: dict[str, list[tuple[Any, ...]]]
     deltas: dict[str, Delta]
 
 
@@ -59,12 +61,13 @@ class _RankFolder:
 
     def snapshot(self, *, rows: bool = True) -> _Snapshot:
         # Open steps first: one that becomes final meanwhile is then in both places, not in neither.
-        open_steps: list[tuple[Any, ...]] = []
+        open_rows = {}
         with suppress(Exception):
-            open_steps = self._rank.open_steps()
+            open_rows["steps"] = self._rank.open_steps()
+            open_rows["metrics"] = self._rank.open_metrics()[-_MOST_OPEN_ROWS:]
         streams = self._streams if rows else {}
         deltas = {name: self._rank[name].since(stream.cursor) for name, stream in streams.items()}
-        return _Snapshot(dict(self._rank.state), open_steps, deltas)
+        return _Snapshot(dict(self._rank.state), open_rows, deltas)
 
     def write(self, snapshot: _Snapshot, *, final: bool = False) -> None:
         for name, delta in snapshot.deltas.items():
@@ -82,8 +85,12 @@ class _RankFolder:
         }
         if not final:
             content.update(heartbeat=time.time(), writer=self._identity)
-        if snapshot.open_steps and status == "running":
-            content["open_steps"] = {"columns": list(self._rank["steps"].schema), "rows": snapshot.open_steps}
+        if status == "running":
+            content["open"] = {
+                name: {"columns": list(self._rank[name].schema), "rows": rows}
+                for name, rows in snapshot.open_rows.items()
+                if rows
+            }
         with replacing(self.path / STATE) as file:
             file.write(encode_json(content))
 

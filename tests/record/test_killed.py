@@ -20,6 +20,7 @@ def train(steps, pause):
     for step in range(steps):
         model(torch.ones(2, 4)).sum().backward()
         optimizer.step()
+        nbtrain.log(double=2 * step)
         print(step, time.time(), flush=True)
         time.sleep(pause)
 """
@@ -46,6 +47,7 @@ def test_a_killed_process_loses_two_seconds_at_most(tmp_path, steps, then):
     due = [line for line in log.read_text().split("\n")[:-1] if float(line.split()[1]) < killed - 2]
     assert run.steps["step"].tolist() == [*range(len(run.steps))]
     assert len(run.steps) >= len(due) >= 3
+    assert run.steps["double"].tolist()[: len(due)] == [2 * step for step in range(len(due))]
     assert "the process died" in str(run)
 
 

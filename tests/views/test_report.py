@@ -62,6 +62,13 @@ def exact(rank=0, steps=100, **options):
     return made
 
 
+def one_of_ten(rank):
+    data = 9 if rank == 7 else 1 + rank / 10
+    return exact(
+        rank, phases={"data": data, "comm": 10 - data}, state={"peak_bytes": 4 * 10**9 - rank * 10**7}
+    )
+
+
 def one_matmul():
     state = {"status": "finished", "wall_ms": 41.0, "start_bytes": 5e8, "peak_bytes": 5.8e8}
     return Record({}, [RankRecord(0, {**state, "device": {"id": "cpu"}, "memory_source": "process RSS"})])
@@ -75,10 +82,7 @@ CASES = {
         ),
         [FINDING],
     ),
-    "ranks": lambda: (
-        join_ranks(*(exact(r, phases={"data": 9, "comm": 1} if r == 7 else {"comm": 9}) for r in range(10))),
-        [],
-    ),
+    "ranks": lambda: (join_ranks(*map(one_of_ten, range(10))), []),
     "out_of_memory": lambda: (
         join_ranks(
             exact(steps=12, cuda=True, details=False, state={"status": "failed", "error": OUT_OF_MEMORY})

@@ -13,6 +13,7 @@ from nbtrain.units import format_bytes, format_count, format_ms
 from nbtrain.views.report.blocks import (
     Block,
     Callout,
+    Cell,
     Code,
     Column,
     Figure,
@@ -67,7 +68,7 @@ def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
     if finding := _about_the_crash(subject):
         callout = replace(_callout(finding), message=callout.message, quoted=quoted)
     holders = sorted(error.get("holders", []), key=lambda holder: -holder.get("bytes", 0))[:_HOLDERS]
-    rows = [
+    rows: list[list[Cell]] = [
         [
             Code(clip(each.get("name", ""))),
             clip(each.get("kind", "")),
