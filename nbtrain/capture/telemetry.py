@@ -46,7 +46,7 @@ class Telemetry:
         self._thread.start()
 
     def follow(self, device: Device) -> None:
-        """Sample this card from now on. Before CUDA has started it is not known yet, so call it again then."""
+        """Sample this card from now on. Call it again once CUDA has started: until then it is unknown."""
         uuid = device.describe().get("uuid")
         if uuid != self._uuid:
             self._uuid = uuid

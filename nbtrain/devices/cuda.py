@@ -11,7 +11,7 @@ from nbtrain.record.state import DeviceInfo
 
 
 def card_in_use(index: int) -> bool:
-    """Whether the process has a context on the card. Waiting on any other would create one: 300 MB or more."""
+    """Whether the process has a context on the card. Waiting on any other would create one."""
     if not torch.cuda.is_initialized():
         return False
     # torch has no public way to ask.

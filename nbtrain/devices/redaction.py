@@ -40,7 +40,7 @@ _HARMLESS = frozenset(
     | {"text", "label", "input", "target", "image", "metric", "sort", "monitor", "forward", "backward"}
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
-_USER_INFO = re.compile(r"(?<=://)[^\s/]*@|(?<=://)[^\s/:@]*:(?!\d+(?:[/?#\s]|$))\S*@")
+_USER_INFO = re.compile(r"(?<=://)[^\s/]*@|(?<=://)[^\s/:@]*:(?!//|\d+(?:[/?#\s]|$))\S{0,1024}@")
 _WEBHOOK = re.compile(r"(hooks\.slack\.com/|/webhooks?/)\S+")
 _SCHEME = re.compile(r"""(?i)\b(Bearer\s+|Authorization["']?\s*[:=]\s*["']?\w+\s+)[\w.~+/=-]+""")
 # `name=`, `"name": ` or `--name `; the value is matched apart, so that a harmless pair hides no other.
@@ -54,7 +54,7 @@ _KNOWN_TOKENS = re.compile(
 
 
 def redact(value: Any) -> Any:
-    """A JSON-safe copy with secrets removed: ``redact({"hf_token": "x"})`` is ``{"hf_token": "<redacted>"}``."""
+    """A JSON-safe copy with secrets removed: ``{"token": "x"}`` becomes ``{"token": "<redacted>"}``."""
     return _plain(value, ())
 
 

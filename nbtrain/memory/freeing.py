@@ -76,8 +76,7 @@ def free_in(shell: Any) -> Freed:
     gc.collect()
     _empty_caches()
     after = memory_status()
-    on_host = sum(held.nbytes for held in storages if held.device == "cpu" and held.reference.expired())
-    # A GPU's allocator also sees the tensors that only garbage was holding.
+    on_host = sum(held.nbytes for held in storages if held.reference.expired())
     allocated = [
         sum(memory.allocated_bytes for memory in status.devices.values()) for status in (before, after)
     ]
@@ -85,7 +84,7 @@ def free_in(shell: Any) -> Freed:
 
 
 def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
-    """A function of its own, so that its references are gone before the garbage is collected."""
+    """The names dropped, and the host's storages that may go. Its own references end with this call."""
     walk = Walk(roots.barriers(shell))
     claim_variables(walk, roots.variables(roots.main_namespace(shell), shell).items())
     dropped: list[str] = []
@@ -101,7 +100,10 @@ def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
         releasing.append(walk.claim("the last traceback", errors))
         dropped.insert(0, "the last traceback")
     roots.drop_last_error(shell)
-    return tuple(dropped), [held for claim in releasing for held in claim.storages]
+    # Earlier tracebacks and other garbage have no name, and what they hold is freed too.
+    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    releasing.append(walk.claim("garbage", tensors))
+    return tuple(dropped), [held for claim in releasing for held in claim.storages if held.device == "cpu"]
 
 
 def _empty_caches() -> None:

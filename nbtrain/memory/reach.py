@@ -21,7 +21,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 # What belongs to the whole program rather than to the object that refers to it.
 _SHARED_BY_ALL = (type, types.ModuleType, types.CodeType, types.FrameType)
 # The garbage collector does not see all that these hold.
-_OPAQUE = (torch.Tensor, torch.UntypedStorage, types.TracebackType)
+_OPAQUE = (torch.Tensor, torch.UntypedStorage, types.TracebackType, types.GeneratorType)
+_PLAIN = (list, tuple, dict)
 _WORTH_NAMING = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -80,8 +81,12 @@ class Walk:
                     for owner in seen[1].shares if not seen[1].storages else ():
                         _share(owner, claim)
             elif not issubclass(kind, _SHARED_BY_ALL):
-                self._seen[id(item)] = item, claim
+                waiting = len(pending)
                 pending.extend(filter(gc.is_tracked, gc.get_referents(item)))
+                # A dataset may have millions of lists of plain numbers, which are not worth remembering.
+                if len(pending) == waiting and issubclass(kind, _PLAIN):
+                    continue
+                self._seen[id(item)] = item, claim
                 if issubclass(kind, _OPAQUE):
                     # Lazy, fake and freed tensors refuse these questions, and hold nothing.
                     with contextlib.suppress(Exception):
@@ -104,6 +109,8 @@ class Walk:
             self._count(item, item.device, claim)
         elif kind is types.TracebackType:
             pending.extend(frame_variables(item.tb_frame).values())
+        elif kind is types.GeneratorType and sys.version_info < (3, 11):
+            pending.extend(frame_variables(item.gi_frame).values())
 
     def _count(self, storage: torch.UntypedStorage, device: torch.device, claim: Claim) -> None:
         if storage.device.type == "meta" or not storage.nbytes():
@@ -124,7 +131,8 @@ class Walk:
                 continue
             self._nodes[id(node)] = node
             nodes.extend(parent for parent, _ in node.next_functions)
-            for name in _saved_names(type(node)):
+            kind: type = type(node)
+            for name in _saved_names(kind):
                 with contextlib.suppress(RuntimeError):
                     saved = getattr(node, name)
                     # An older torch has no `data`, and its graphs go uncounted.

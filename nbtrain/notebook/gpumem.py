@@ -48,7 +48,7 @@ class MemoryMagics(Magics):
                 unnamed = memory.allocated_bytes - sum(row["bytes"] for row in rows if row["device"] == name)
                 if unnamed > 0.01 * memory.allocated_bytes:
                     lines.append(
-                        f"{format_bytes(unnamed)} on {name} has no name: library workspaces, caches or garbage."
+                        f"{format_bytes(unnamed)} on {name} has no name: workspaces, caches or garbage."
                     )
         if loose := sum(row["bytes"] for row in rows if row["kind"] in ("output", "traceback")):
             lines.append(f"%gpufree would release {format_bytes(loose)} that outputs and tracebacks hold.")

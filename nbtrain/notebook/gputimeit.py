@@ -88,12 +88,13 @@ def _compile(
     shell: Any, first_line: str, cell: str | None, local_ns: Mapping[str, Any]
 ) -> Callable[[], None]:
     """Run any setup, and make a function of the code. Its lines keep their numbers in the cell."""
-    source = first_line if cell is None else f"{first_line}\n{cell}"
+    # IPython would show the lines shifted if the first were blank.
+    source = first_line if cell is None else f"{first_line or '# %%gputimeit'}\n{cell}"
     filename = shell.compile.cache(source, cell_number(shell), raw_code=f"%gputimeit {source}")
     first = _statements(shell, first_line, filename, 0)
     setup, body = ([], first) if cell is None else (first, _statements(shell, cell, filename, 1))
 
-    # Variables that the code assigns start as copies of the user's, so that `x = x @ w` works and leaves `x` be.
+    # Names that the code assigns start with the user's values, so that `x = x @ w` works and leaves `x` be.
     assigned = _assigned([*setup, *body], filename)
     inherited = {name: shell.user_ns[name] for name in assigned if name in shell.user_ns}
     if local_ns is not shell.user_ns:
@@ -103,7 +104,7 @@ def _compile(
         }
     kept = (inherited.keys() | _assigned(setup, filename)) & _assigned(body, filename)
 
-    module = ast.parse(f"def setup({', '.join(inherited)}):\n def timed(): pass\n return timed")
+    module = ast.parse(f"def gputimeit({', '.join(inherited)}):\n def timed(): pass\n return timed")
     outer: Any = module.body[0]
     inner = outer.body[0]
     inner.name = outer.body[1].value.id = "<timed code>"
@@ -119,7 +120,7 @@ def _compile(
         shell.user_global_ns,
         made,
     )
-    call: Callable[[], None] = made["setup"](**inherited)
+    call: Callable[[], None] = made["gputimeit"](**inherited)
     return call
 
 

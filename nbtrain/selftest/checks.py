@@ -187,7 +187,8 @@ def overhead(work: Workloads) -> tuple[bool, str]:
         with _quietly(work):
             profiled.append(step_ms())
     added = max(min(profiled) - min(plain), 0.0)
-    detail = f"{format_ms(added)} added to a step of {format_ms(min(plain))}; the limit is {format_ms(_MOST_OVERHEAD_MS)}"
+    limit = format_ms(_MOST_OVERHEAD_MS)
+    detail = f"{format_ms(added)} added to a step of {format_ms(min(plain))}; the limit is {limit}"
     return added <= _MOST_OVERHEAD_MS, detail
 
 

@@ -65,13 +65,15 @@ class Benchmark:
         return "\n".join([self._headline(), *facts, *self.notes])
 
     def _repr_html_(self) -> str:
-        cell = '<td style="text-align:left;padding:1px 12px 1px 0;{}">{}</td>'
-        rows = "".join(
-            f'<tr style="background:none">{cell.format("opacity:.7", label)}{cell.format("", html.escape(text))}</tr>'
-            for label, text in self._facts()
+        row = (
+            '<tr style="background:none">'
+            '<td style="text-align:left;padding:1px 12px 1px 0;opacity:.7">{}</td>'
+            '<td style="text-align:left;padding:1px 0">{}</td></tr>'
         )
+        rows = "".join(row.format(label, html.escape(text)) for label, text in self._facts())
         notes = "".join(f"<div>{html.escape(note)}</div>" for note in self.notes)
-        return f'<div><b>{html.escape(self._headline())}</b><table style="margin:4px 0">{rows}</table>{notes}</div>'
+        headline = html.escape(self._headline())
+        return f'<div><b>{headline}</b><table style="margin:4px 0">{rows}</table>{notes}</div>'
 
     def _headline(self) -> str:
         return f"{f'{self.name}: ' if self.name else ''}{format_ms(self.median_ms)} per call on {self.device}"
@@ -107,6 +109,7 @@ def bench(
 
     >>> nbtrain.bench(lambda: model(x)).median_ms
     """
+    __tracebackhide__ = True
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         kind = "an async function" if callable(fn) else f"a {type(fn).__name__}"
         raise ArgumentTypeError(f"bench needs a plain function, but got {kind}; pass `lambda: model(x)`")
@@ -206,6 +209,7 @@ def _count(name: str, value: Any, least: int) -> int | None:
 
 def _run(fn: Callable[[], object], calls: int) -> float:
     """Milliseconds until the calls' work is done."""
+    __tracebackhide__ = True
     began = clock.now()
     for _ in range(calls):
         fn()
@@ -215,6 +219,7 @@ def _run(fn: Callable[[], object], calls: int) -> float:
 
 def _warm_up(fn: Callable[[], object], calls: int | None) -> tuple[int, float | None]:
     """The number of calls made, and about how long one takes."""
+    __tracebackhide__ = True
     if calls is not None:
         return calls, _run(fn, calls) / calls if calls else None
     made, batch, total_ms = 0, 1, 0.0
@@ -227,6 +232,7 @@ def _warm_up(fn: Callable[[], object], calls: int | None) -> tuple[int, float | 
 
 
 def _repeat(fn: Callable[[], object], calls: int, tracks: list[_Track]) -> list[float]:
+    __tracebackhide__ = True
     host_ms = []
     for track in tracks:
         track.boundary(None)

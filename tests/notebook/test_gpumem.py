@@ -1,5 +1,7 @@
 """`%gpumem` shows who holds memory, and `%gpufree` really releases it."""
 
+import gc
+
 import pytest
 from IPython.core.error import UsageError
 
@@ -21,6 +23,7 @@ def living():
 
 
 def cells(shell, *sources):
+    gc.collect()
     for source in (SETUP, *sources):
         shell.run_cell(source, store_history=True)
 
@@ -74,6 +77,17 @@ def test_no_variable_and_no_harmless_output_is_dropped(shell):
     assert shell.user_ns["living"]() == ["activations", "kept", "numbered", "underscore"]
     assert (list(shell.user_ns["Out"]), set(shell.user_ns)) == ([2, 3], names)
     assert (freed.tensor_bytes, freed.dropped) == (10**6, ("the last traceback", "Out[4]", "Out[5]"))
+
+
+def test_an_earlier_errors_tensors_are_freed_and_counted(shell):
+    cells(shell)
+    gc.disable()
+    try:
+        shell.run_cell("fail()")
+        shell.run_cell("1 / 0")
+        assert nbtrain.free_memory().tensor_bytes == 200 * 10**6
+    finally:
+        gc.enable()
 
 
 def test_what_resetting_the_outputs_leaves_behind_is_found(shell):

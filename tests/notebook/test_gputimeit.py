@@ -21,7 +21,8 @@ def test_setup_runs_once_and_no_name_leaks(shell, capsys):
     run(shell, "seen, x = [], 10")
     run(
         shell,
-        "%%gputimeit -q -n2 -r 2 --warmup=1 n = 0; seen.append('setup')\nn += 1\nx: int = x + 1\nseen.append((n, x))",
+        "%%gputimeit -q -n2 -r 2 --warmup=1 n = 0; seen.append('setup')\n"
+        "n += 1\nx: int = x + 1\nseen.append((n, x))",
     )
     assert shell.user_ns["seen"] == ["setup", *((n, 10 + n) for n in range(1, 7))]
     assert (shell.user_ns["x"], "n" in shell.user_ns) == (10, False)
@@ -39,7 +40,8 @@ def test_the_code_is_left_as_typed(shell):
 def test_inside_a_function_it_sees_the_local_variables(shell):
     run(
         shell,
-        "def f(seen):\n    %gputimeit -q -r 1 -w 0 seen.extend(len(seen) for _ in 'a')\n    return seen\ngot = f([])",
+        "def f(seen):\n    %gputimeit -q -r 1 -w 0 seen.extend(len(seen) for _ in 'a')\n"
+        "    return seen\ngot = f([])",
     )
     assert (shell.user_ns["got"], "seen" in shell.user_ns) == ([0, 1], False)
 

@@ -19,17 +19,18 @@ Time is virtual (it replaces ``nbtrain.devices.clock.now``), and passes only whe
     card.launch_ms = 0.01    host time, and
     card.kernel_ms = 0.002   device time, of every operator on a card; both are 0 at first
 
-A GPU-bound loop queues more than the host takes. A launch-bound one is ``Work(card, host_ms=5, forward_ms=1)``.
+A GPU-bound loop queues more than the host takes; ``Work(card, host_ms=5, forward_ms=1)`` is launch-bound.
 
-    card.syncs               how often the host waited: `synchronize`, `.item()`, `.cpu()`, `.tolist()`, `float()`,
-                             `bool()`, `nonzero` and, as on a real card, `.to("cuda")` without `non_blocking`
+    card.syncs               how often the host waited: `synchronize`, `.item()`, `.cpu()`, `.tolist()`,
+                             `float()`, `bool()`, `nonzero` and, as on a real card, `.to("cuda")` without
+                             `non_blocking`
     card.sync_log            what each of those was
     card.violations          calls that are illegal during graph capture; they also raise
     card.started             whether CUDA has started; `card.contexts` holds the cards with a context
     card.allocate(nbytes)    a tensor of that size, which costs no real memory
     card.fragment(nbytes)    reserves about that much, nearly all unusable, while you keep the result
     card.gpus[0]             set `name`, `capability`, `total_bytes` (beyond it come retries, then
-                             OutOfMemoryError), and what NVML reports: `utilization`, `power_w`, `throttle`, ...
+                             OutOfMemoryError), and what NVML reports: `utilization`, `throttle`, ...
 
 Not simulated: `torch.compile`, autocast's casts, the profiler's CUDA events, the values of a graph's replay
 (it only takes time), and tensors made on another thread unless it enters ``card.this_thread()``.

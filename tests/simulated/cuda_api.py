@@ -1,4 +1,4 @@
-"""Stand-ins for `torch.cuda`, placed as low as they can be, so that torch's own Python code runs above them."""
+"""Stand-ins for `torch.cuda`, placed low, so that torch's own Python code runs above them."""
 
 import os
 from functools import partial

@@ -23,7 +23,7 @@ class _Spend(torch.autograd.Function):
 
 
 class Work(nn.Module):
-    """Passes its input on. Each way it keeps the host busy, then queues a kernel. Put it after a real layer."""
+    """Passes its input on. Each way it keeps the host busy, then queues a kernel. Put it after a layer."""
 
     def __init__(
         self, card, *, forward_ms=0.0, backward_ms=0.0, host_ms=0.0, backward_host_ms=0.0, scratch_bytes=0
