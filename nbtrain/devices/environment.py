@@ -36,6 +36,7 @@ def environment() -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "host": host_name(),
         "processor": processor_name(),
+        "devices": _devices(),
         "cores": usable_cores(),
         "memory_bytes": usable_memory(),
         "threads": torch.get_num_threads(),
@@ -45,6 +46,14 @@ def environment() -> dict[str, Any]:
         "argv": redact(sys.argv),
         "variables": redact(variables),
     }
+
+
+def _devices() -> list[str]:
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.cuda.is_initialized():
+        # Asking for a card's name any earlier would start CUDA.
+        cards = [f"{card} ({torch.cuda.get_device_properties(at).name})" for at, card in enumerate(cards)]
+    return ["cpu", *cards, *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
 def _matmul_precision() -> str:

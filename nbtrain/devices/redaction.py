@@ -38,6 +38,7 @@ _SECRET_WORDS = frozenset(
 _HARMLESS = frozenset(
     {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "per", "start", "end", "stop", "special", "class"}
     | {"text", "label", "input", "target", "image", "metric", "sort", "monitor", "forward", "backward"}
+    | {"dict"}
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _USER_INFO = re.compile(r"(?<=://)[^\s/]*@|(?<=://)[^\s/:@]*:(?!//|\d+(?:[/?#\s]|$))\S{0,1024}@")

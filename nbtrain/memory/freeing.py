@@ -107,6 +107,9 @@ def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
 
 
 def _empty_caches() -> None:
+    # tiny-cuda-nn has a pool of its own. Importing it would start CUDA.
+    if release := getattr(sys.modules.get("tinycudann"), "free_temporary_memory", None):
+        release()
     if cards := cards_in_use():
         # This empties every card's cache, but could create a context on the current one.
         with torch.cuda.device(cards[0]):
