@@ -34,6 +34,7 @@ class Labeller:
         self._ahead: Stretch | None = None  # work since then that has not made a step yet
         self._loose: Stretch | None = None  # a batch whose backward may still come
         self._trailer: Stretch | None = None  # the exhausted fetch that followed it
+        self._stock = self._batch_size = 0.0  # samples fetched ahead, and the most that one batch takes
         self._sealed = False  # `step()` has ended the current step
         self._evaluated = False  # the provisional steps look like validation, not like a first batch
 
@@ -98,6 +99,8 @@ class Labeller:
         rule = EXPLICIT if batch.opens or batch.closes else _rule_of(batch)
         if rule > self.rule:
             self._adopt(rule, batch)
+        if batch.forwards and (batch.backwards or self.rule < BACKWARD):
+            self._take_samples(batch)
         if batch.spent and self.rule < EXPLICIT:
             # It may hold the end of the profile, or what the user does between epochs.
             batch.peak = batch.end = batch.reserved = None
@@ -113,6 +116,15 @@ class Labeller:
             if batch.forwards:
                 batch.make_eval()
             self._attach(batch)
+
+    def _take_samples(self, batch: Stretch) -> None:
+        """Count samples when they are used: a prefetcher fetches them some steps before."""
+        if batch.samples:
+            self._stock += batch.samples
+            self._batch_size = max(self._batch_size, batch.samples / max(batch.fetches, 1))
+        if batch.samples or self._stock:
+            batch.samples = min(self._stock, self._batch_size)
+            self._stock -= batch.samples
 
     def _attach(self, extra: Stretch) -> None:
         step = self._ahead or self._current
@@ -148,10 +160,13 @@ class Labeller:
         # Accumulated micro-batches and prefetched batches belong to the step; a first validation does not.
         belongs = batch.closes if rule == EXPLICIT else self.rule == BACKWARD or not self._evaluated
         belongs = belongs and not batch.opens
-        earlier = self.rows.retract(keep_gaps=belongs)
+        earlier = self.rows.retract(keep_gaps=belongs, fetched=self._batch_size > 0 or self.rule == FETCH)
         if ahead is not None:
             earlier = _joined(earlier, ahead)
+        self._stock *= belongs
         if belongs and earlier is not None:
+            if self.rule == FETCH:  # fetched ahead, and not used yet
+                self._stock, earlier.samples, earlier.inputs = earlier.samples or 0.0, None, None
             earlier.backwards += self.rule >= BACKWARD
             self._ahead = earlier
         elif earlier is not None:

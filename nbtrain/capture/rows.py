@@ -61,7 +61,7 @@ class StepRows:
 
     def write(self, step: Stretch) -> None:
         updates = step.updates
-        samples = step.samples if step.fetches else step.inputs
+        samples = step.inputs if step.samples is None else step.samples
         if len(updates) == 1 and not updates[0][0] and len(updates[0][3]) == 1 and not step.logs:
             _, loss, grad_norm, rates, skipped = updates[0]
             rate: float | None = rates[0]
@@ -106,7 +106,7 @@ class StepRows:
         for table, columns in stretch.rows:
             self.rank[table].add(step=self.next_step, **columns)
 
-    def retract(self, *, keep_gaps: bool) -> Stretch | None:
+    def retract(self, *, keep_gaps: bool, fetched: bool) -> Stretch | None:
         """Take back every step written so far, as one stretch. What they logged moves to the first step."""
         if not keep_gaps:
             self._gaps.clear()
@@ -134,7 +134,8 @@ class StepRows:
             for loss, norm, rate, skipped in values
             if rate == rate  # only an optimizer has a rate
         ]
-        merged.samples = merged.inputs = reduced("samples", np.add)
+        merged.inputs = reduced("samples", np.add)
+        merged.samples = merged.inputs if fetched else None
         merged.counts = {name: reduced(name, np.add) or 0.0 for name in self.counted}
         merged.epoch_start = bool(steps["epoch_start"].any())
         merged.instrumented = bool(steps["instrumented"].any())

@@ -263,8 +263,22 @@ def test_a_prefetching_loader(parts):
         ]
     assert column(run, "loss") == losses
     assert column(run, "forward_ms") == [20] * 8
+    assert column(run, "samples") == [2] * 8
     assert run.steps.data_ms.sum() == approx(80)
     adds_up(run)
+
+
+@pytest.mark.parametrize("fetching", [True, False])
+def test_samples_add_up_over_accumulation_from_the_first_step_on(fetching):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    batches = one_ahead(loader(6)) if fetching else list(loader(6))
+    with quiet() as run:
+        for index, batch in enumerate(batches):
+            mse(model, *batch).backward()
+            if index % 3 == 2:
+                optimizer.step()
+    assert column(run, "samples") == [6, 6]
 
 
 def test_fetching_between_forward_and_backward(parts):
