@@ -7,6 +7,11 @@ from collections.abc import Iterator
 
 from nbtrain.capture.backwards import BackwardProbe
 from nbtrain.capture.collectives import CollectiveProbe
+from nbtrain.capture.dives.lines import LineDive
+from nbtrain.capture.dives.modules import ModuleDive
+from nbtrain.capture.dives.ops import OpDive
+from nbtrain.capture.dives.syncs import SyncDive
+from nbtrain.capture.dives.turns import Turns
 from nbtrain.capture.fetches import FetchProbe
 from nbtrain.capture.forwards import ForwardProbe
 from nbtrain.capture.gradients import GradientProbe
@@ -28,6 +33,12 @@ PROBES: list[type[Probe]] = [
     PauseProbe,
     CollectiveProbe,
     ReplicaProbe,
+    # In the order of their turns. Only the first sees the code before the loop.
+    LineDive,
+    ModuleDive,
+    SyncDive,
+    OpDive,
+    Turns,
 ]
 
 

@@ -22,6 +22,7 @@ from nbtrain.views.report.blocks import (
     Figures,
     Gallery,
     Grid,
+    Listing,
     Prose,
     Report,
     Section,
@@ -74,6 +75,8 @@ def _block(block: Block) -> list[str]:
             return _bars(block.items)
         case Grid():
             return _grid(block)
+        case Listing():
+            return _listing(block)
         case Gallery():
             return _gallery(block)
     return []
@@ -147,6 +150,16 @@ def _grid(grid: Grid) -> list[str]:
         cells = [_cell(cell, bool(title)) for cell, title in zip(row, titles, strict=True)]
         lines += zip_longest(*cells, fillvalue="")
     return [*_align(lines, [column.left for column in grid.columns]), *_wrap(grid.more)]
+
+
+def _listing(listing: Listing) -> list[str]:
+    blank = [""] * len(listing.titles)
+    rows = [[*listing.titles, "", "", listing.name]]
+    rows += [
+        [*(line.figures or blank), _stroke(line.heat, 6), f"{line.number or '…'}", f"│ {line.code[:WIDTH]}"]
+        for line in listing.lines
+    ]
+    return [*_align(rows, [*[False] * len(blank), True, False, True]), ""]
 
 
 def _gallery(gallery: Gallery) -> list[str]:

@@ -11,7 +11,18 @@ from collections.abc import Callable
 
 from nbtrain.errors import NbtrainWarning
 from nbtrain.record.model import Record
-from nbtrain.views.report import context, logged, ranks, resources, timing, verdict
+from nbtrain.views.report import (
+    context,
+    dives,
+    lines,
+    logged,
+    modules,
+    operators,
+    ranks,
+    resources,
+    timing,
+    verdict,
+)
 from nbtrain.views.report.blocks import Prose, Report, Section, Tone
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip
@@ -24,6 +35,11 @@ SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
     ranks.ranks,
     ranks.all_ranks,
     verdict.notes,
+    lines.lines,
+    modules.modules,
+    modules.peak,
+    operators.operators,
+    dives.syncs,
     timing.regions,
     timing.other_time,
     logged.charts,

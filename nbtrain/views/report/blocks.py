@@ -107,6 +107,26 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class SourceLine:
+    """`number` is 0 where lines were left out. `heat`, from 0 to 1, is its share of the time."""
+
+    number: int
+    code: str
+    figures: Sequence[str] = ()
+    heat: float = 0.0
+    aside: bool = False  # its figures are on another footing than the others', so they are quiet
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Source code, with figures beside the lines that have them."""
+
+    name: str
+    titles: Sequence[str]
+    lines: Sequence[SourceLine]
+
+
+@dataclass(frozen=True)
 class Exhibit:
     """One logged text (UTF-8), image (PNG) or sound (WAV)."""
 
@@ -127,7 +147,7 @@ class Charts:
     """Where the charts go, in a renderer that has them."""
 
 
-Block = Prose | Figures | Facts | Callout | Bars | Grid | Gallery | Charts
+Block = Prose | Figures | Facts | Callout | Bars | Grid | Listing | Gallery | Charts
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def lines(subject: Subject) -> Section | None:
     ]
     hidden = sum(line not in shown.get(label, ()) for label, line in rows)
     about = [
-        "A line's time includes the functions that it calls; its share and its bar leave out the lines shown.",
+        "Time includes all that a line calls; its share and bar leave out what other lines account for.",
         'Lines marked "once" ran outside those steps, and show totals.' if figures.mixed else "",
         "Peak is the most that memory rose on the line, and kept is what stayed." if figures.memory else "",
         f"{hidden:,} cheaper lines are in run.lines." if hidden else "",

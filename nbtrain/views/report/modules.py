@@ -136,6 +136,8 @@ def peak(subject: Subject) -> Section | None:
     if not held:
         return None
     moment, sizes = peak_parts(subject.rank, subject.summary)
+    # Beside Python and its libraries, the tensors of a small model would be too thin to see.
+    process = sizes.pop("the rest", 0) if "RSS" in subject.memory_source else 0
     whole = sum(sizes.values())
     parts = [
         Part(
@@ -153,8 +155,10 @@ def peak(subject: Subject) -> Section | None:
             Facts([("At their largest", ", ".join(f"{n} {format_bytes(s)}" for n, s in held.items()))])
         )
     if "the rest" in sizes:
-        process = ", and Python and its libraries" if "RSS" in subject.memory_source else ""
-        blocks.append(Prose(f"The rest is temporary results and other tensors{process}."))
+        blocks.append(Prose("The rest is temporary results, workspaces and other tensors."))
+    if process:
+        rest = f"The other {format_bytes(process)} of the process's peak are Python, its libraries and other data."
+        blocks.append(Prose(rest))
     when = _MOMENTS[moment] if "gradients" in held else ""
     source = subject.memory_source if "the rest" in sizes else "tensor bytes"
     return Section("Parts of the peak", blocks, joined(subject.which, when, source))

@@ -94,11 +94,15 @@ def wall_time(subject: Subject) -> Section | None:
 
 
 def other_time(subject: Subject) -> Section | None:
-    summary, gaps = subject.summary, subject.rank["gaps"].columns()
+    gaps = subject.rank["gaps"].columns()
     spent = np.nan_to_num(gaps["total_ms"])
-    if not summary.total_ms or not spent.sum() > 0:
+    # Gaps are not booked in the steps that a deep dive slowed.
+    steps = subject.rank["steps"].columns(("instrumented", "step_ms", "other_ms"))
+    plain = ~steps["instrumented"]
+    count, total_ms = int(plain.sum()), float(np.nansum(steps["step_ms"][plain]))
+    if not total_ms or not spent.sum() > 0:
         return None
-    whole = max(summary.totals.get("other", 0.0), float(spent.sum()))
+    whole = max(float(np.nansum(steps["other_ms"][plain])), float(spent.sum()))
     order = [index for index in np.argsort(-spent, kind="stable")[:_GAPS] if spent[index] >= 0.02 * whole]
     rows: list[list[Cell]] = []
     for index in order:
@@ -109,16 +113,12 @@ def other_time(subject: Subject) -> Section | None:
             )
             for end in ("from", "to")
         ]
-        rows.append(
-            [*ends, format_ms(spent[index] / summary.steps), format_share(spent[index], summary.total_ms)]
-        )
+        rows.append([*ends, format_ms(spent[index] / count), format_share(spent[index], total_ms)])
     if (rest := whole - float(spent[order].sum())) >= 0.005 * whole:
-        rows.append(["elsewhere", "", format_ms(rest / summary.steps), format_share(rest, summary.total_ms)])
+        rows.append(["elsewhere", "", format_ms(rest / count), format_share(rest, total_ms)])
     columns = [Column("After", True), Column("Before", True), Column("A step"), Column("Share")]
-    hint = joined(
-        subject.which, f"{format_share(whole, summary.total_ms)} of all step time is between phases"
-    )
-    minor = whole < 0.1 * summary.total_ms
+    hint = joined(subject.which, f"{format_share(whole, total_ms)} of all step time is between phases")
+    minor = whole < 0.1 * total_ms
     return Section("Other time", [Grid(columns, rows)], hint, folded=minor, brief=minor)
 
 

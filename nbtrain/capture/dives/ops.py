@@ -1,0 +1,133 @@
+"""`--ops`: the top operators and kernels, under the run's own phases and regions."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from nbtrain import devices
+from nbtrain.capture.dives.dive import Dive, Turn
+from nbtrain.capture.dives.kineto import Operator, Recording, profiler_is_taken
+from nbtrain.capture.stretch import OVERHEAD
+from nbtrain.record.schema import PHASES
+
+Label = tuple[int, int, str]  # page, phase, region
+_MOST_ROWS = 2000
+_LONGEST_NAME = 300
+_TAKEN = (
+    "--ops needs torch's profiler, which cannot be shared, and another was running. "
+    "Remove the torch.profiler block, or leave --ops out."
+)
+
+
+@dataclass
+class _Ops:
+    turn: Turn
+    kernels: bool
+    recording: Recording[Label] = field(default_factory=Recording)
+    paused: bool = False
+    end: Any = None  # a mark behind the measured steps' kernels
+    rows: list[dict[str, Any]] | None = None
+
+
+class OpDive(Dive[_Ops]):
+    name = option = "ops"
+    plan = (3,)
+
+    def begin(self, turn: Turn) -> _Ops | None:
+        if profiler_is_taken():
+            self.info["missing"] = _TAKEN
+            return None
+        cuda = torch.profiler.ProfilerActivity.CUDA
+        ops = _Ops(turn, devices.cuda_started() and cuda in torch.profiler.supported_activities())
+        self.undo(lambda: self._digest(ops) if turn.steady and self.on else None)
+        ops.recording.start(self, kernels=ops.kernels)
+        self.follow_phases(lambda _: self._label(ops))
+        for name in ("enter", "exit"):
+            self.after_each(self.recorder.regions, name, lambda: self._label(ops))
+        self._label(ops)
+        return ops
+
+    def pause(self, data: _Ops) -> None:
+        data.paused = True
+        data.recording.label(None)
+        timeline = self.recorder.backlog.timeline
+        if data.kernels and timeline is not None and self.recorder.thread is not None:
+            data.end = timeline.mark()
+
+    def may_end(self, data: _Ops) -> bool:
+        # The profiler sees a kernel only once it has run.
+        timeline = self.recorder.backlog.timeline
+        if data.end is not None and timeline is not None:
+            if not timeline.reached(data.end):
+                return False
+            timeline.release(data.end)
+        data.end = None
+        return True
+
+    def is_useful(self, data: _Ops) -> bool:
+        if data.recording.displaced:
+            self.info["missing"] = _TAKEN
+        return not data.recording.displaced
+
+    def write(self, turn: Turn, data: _Ops) -> None:
+        self.publish(self._digest(data))
+        if data.end is not None and not turn.last:
+            self.remark("The card was far behind the host, so some kernels are missing.")
+        if devices.cuda_started() and not any(row["kind"] == "kernel" for row in self._digest(data)):
+            self.remark(
+                "There are no kernels, because torch's profiler reported none; it needs CUPTI."
+                if data.kernels or turn.steps
+                else "There are no kernels. Start CUDA in an earlier cell; torch's profiler also needs CUPTI."
+            )
+
+    def _label(self, ops: _Ops) -> None:
+        recorder = self.recorder
+        if not ops.paused and recorder.thread == get_ident():
+            own = recorder.phase == OVERHEAD
+            ops.recording.label(None if own else (ops.turn.page, recorder.phase, recorder.regions.path))
+
+    def _digest(self, ops: _Ops) -> list[dict[str, Any]]:
+        """It takes a while, so a steady turn does it at once, inside a step that is slowed anyway."""
+        if ops.rows is None:
+            ops.rows = tabulate(ops.recording.operators(), ops.turn)
+        return ops.rows
+
+
+def tabulate(operators: Iterable[Operator[Label]], turn: Turn) -> list[dict[str, Any]]:
+    """Rows of the table, costliest first: by the device's time if there are kernels, else by the host's."""
+    sums: dict[tuple[int, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for operator in operators:
+        page, phase, region = operator.label
+        if page not in turn.counted:
+            continue
+        if operator.name:
+            row = sums[phase, region, "operator", operator.name]
+            # Autocast, tensor subclasses and the autograd engine each record the same call again.
+            row[0] += operator.parent is None or operator.parent.name != operator.name
+            row[1] += max(operator.self_ms, 0.0)
+            row[2] += sum(ms for _, ms in operator.kernels)
+        for name, ms in operator.kernels:
+            row = sums[phase, region, "kernel", name[:_LONGEST_NAME]]
+            row[0] += 1
+            row[2] += ms
+    on_card = any(kind == "kernel" for _, _, kind, _ in sums)
+    costliest = sorted(sums.items(), key=lambda item: (-item[1][2], -item[1][1]))
+    return [
+        {
+            "phase": PHASES[phase],
+            "region": region,
+            "kind": kind,
+            "name": name,
+            "calls": turn.mean(calls),
+            "host_ms": turn.mean(host) if kind == "operator" else math.nan,
+            "device_ms": turn.mean(device) if on_card else math.nan,
+        }
+        for (phase, region, kind, name), (calls, host, device) in costliest[:_MOST_ROWS]
+    ]

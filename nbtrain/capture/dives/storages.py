@@ -1,0 +1,40 @@
+"""The bytes that tensors hold on one kind of device, with shared storage counted once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+Block = tuple[torch.device, int]
+
+
+def dense_parts(value: object, kind: str) -> Iterator[Tensor]:
+    """The plain tensors in `value`, which may be sparse, sharded, or a container, on devices of that kind."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from dense_parts(item, kind)
+    elif not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
+        return
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]], kind)
+    elif value.is_sparse:
+        yield from dense_parts([value._indices(), value._values()], kind)
+    elif value.layout == torch.strided and value.device.type == kind and _has_memory(value):
+        yield value
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except (RuntimeError, NotImplementedError):  # one of torch.func's wrappers, or a symbolic size
+        return False
+
+
+def block_of(tensor: Tensor) -> Block:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def blocks(values: Iterable[object], kind: str) -> dict[Block, int]:
+    return {block_of(part): part.untyped_storage().nbytes() for part in dense_parts(list(values), kind)}

@@ -1,0 +1,147 @@
+"""`--find-syncs`: the lines that make the host wait for a CUDA card, from torch's sync debug mode."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbtrain import devices
+from nbtrain.capture.dives import listings
+from nbtrain.capture.dives.dive import Dive, Turn
+from nbtrain.capture.dives.line_clock import LineClock
+from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.sources import NOWHERE, Line, code_of, is_plumbing, label_of
+from nbtrain.capture.stretch import BACKWARD, OVERHEAD
+
+_SYNC = "called a synchronizing CUDA operation"
+_ABOUT_ITSELF = "Synchronization debug mode is a prototype"
+_OFF, _WARN = 0, 1
+
+
+@dataclass
+class _Syncs:
+    clock: LineClock
+    counts: Counter[tuple[int, Line]] = field(default_factory=Counter)  # by page and line
+    mode: int | None = None  # the user's own, once CUDA has started
+
+
+class SyncDive(Dive[_Syncs]):
+    name, option = "syncs", "find_syncs"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._starts: dict[str, dict[int, int]] = {}
+        self._libraries: set[str] = set()  # files in which a sync was seen, so their lines are timed too
+
+    def begin(self, turn: Turn) -> _Syncs | None:
+        if not devices.cuda_started():
+            self.info["missing"] = (
+                "--find-syncs had no device to wait for: it watches CUDA cards, and this run used none."
+            )
+            # The first lines of a cell may yet start CUDA. `is_available()` would poison a later fork.
+            if turn.number or not torch.cuda.device_count():
+                return None
+        clock = LineClock(self, turn, self._wants, self._starts, detailed=False, before_line=self._arm)
+        syncs = self.data = _Syncs(clock)
+        self._catch_warnings(syncs)
+        self.undo(lambda: self._disarm(syncs))
+        self._arm()
+        clock.start()
+        return syncs
+
+    def pause(self, data: _Syncs) -> None:
+        data.clock.stop()
+
+    def is_useful(self, data: _Syncs) -> bool:
+        return data.mode is not None
+
+    def write(self, turn: Turn, data: _Syncs) -> None:
+        self.info["own_ms"] = data.clock.ledger.own_ms
+        calls: Counter[Line] = Counter()
+        for (page, line), count in data.counts.items():
+            if page in turn.counted:
+                calls[line[0], self._starts.get(line[0], {}).get(line[1], line[1])] += count
+        times = data.clock.totals(turn.counted)
+        self.publish(
+            {
+                "label": label_of(line[0]),
+                "line": line[1],
+                "code": code_of(line),
+                "calls": count,
+                "per_step": count / turn.steps if turn.steps else math.nan,
+                "host_ms": turn.mean(times[line].host) if line in times else math.nan,
+            }
+            for line, count in calls.most_common()
+        )
+
+    def _wants(self, filename: str) -> bool:
+        return filename in self._libraries or listings.is_users(filename)
+
+    def _arm(self) -> None:
+        """Setting the mode would start CUDA, so this waits for the user's code to do that."""
+        syncs = self.data
+        if syncs is not None and syncs.mode is None and devices.cuda_started():
+            syncs.mode = torch.cuda.get_sync_debug_mode()
+            if syncs.mode == _OFF:
+                torch.cuda.set_sync_debug_mode(_WARN)
+
+    def _disarm(self, syncs: _Syncs) -> None:
+        if syncs.mode == _OFF and torch.cuda.get_sync_debug_mode() == _WARN:
+            torch.cuda.set_sync_debug_mode(_OFF)
+
+    def _catch_warnings(self, syncs: _Syncs) -> None:
+        # Private, but `showwarning` is replaced by `catch_warnings` and by logging, at any moment.
+        show = warnings._showwarnmsg  # type: ignore[attr-defined]
+        count = self.guarded(self._count)
+
+        def show_or_count(warning: warnings.WarningMessage) -> None:
+            text = str(warning.message)
+            if text.startswith(_SYNC):
+                count(syncs, warning)
+            if not text.startswith((_SYNC, _ABOUT_ITSELF)) or syncs.mode != _OFF:
+                show(warning)
+
+        self.patch(warnings, "_showwarnmsg", show_or_count)
+        # By default a warning is given only once for each line.
+        warnings.filterwarnings("always", f"{_SYNC}|{_ABOUT_ITSELF}", UserWarning)
+        filters: Any = warnings.filters
+        ours = filters[0]
+
+        def remove_filter() -> None:
+            # The turn may have begun or ended inside a `catch_warnings` block, which swaps the list.
+            for each in (filters, warnings.filters):
+                with contextlib.suppress(ValueError):
+                    each.remove(ours)
+
+        self.undo(remove_filter)
+
+    def _count(self, syncs: _Syncs, warning: warnings.WarningMessage) -> None:
+        recorder, turn = self.recorder, self.turn
+        # Backward passes run on threads of their own. Other threads' waits do not hold the loop up.
+        in_loop = recorder.thread == get_ident() or recorder.phase == BACKWARD
+        if turn is not None and in_loop and recorder.phase != OVERHEAD:
+            line = _users_line(warning)
+            syncs.counts[turn.page, line] += 1
+            self._libraries.add(line[0])
+            syncs.clock.tracer.wanted[line[0]] = True
+
+
+def _users_line(warning: warnings.WarningMessage) -> Line:
+    """The warning's own line, or the nearest caller's if that is inside torch."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename != warning.filename:
+        frame = frame.f_back
+    if frame is None:
+        return warning.filename, warning.lineno
+    while frame is not None and is_plumbing(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE

@@ -1,0 +1,154 @@
+"""Follows the lines that a thread runs, beside any debugger's or coverage tool's trace function."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+from nbtrain.capture.compiling import set_dynamo, uncompiled
+
+Trace = Callable[[FrameType, str, Any], Any]
+# Their time is that of the line that they stand on, as from Python 3.12 on.
+_INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
+
+
+class Listener(Protocol):
+    """Its methods run with Dynamo suspended, and must not raise."""
+
+    def wants(self, filename: str) -> bool: ...
+
+    def enter(self, frame: FrameType, running: bool) -> None:
+        """A frame begins; or it was `running` already when the tracer started."""
+
+    def line(self, frame: FrameType) -> None: ...
+
+    def leave(self) -> None: ...
+
+
+class _Followed:
+    """One frame's trace function, and the one that it had from the other tool."""
+
+    __slots__ = ("theirs", "tracer")
+
+    def __init__(self, tracer: Tracer, theirs: Trace | None) -> None:
+        self.tracer, self.theirs = tracer, theirs
+
+    @uncompiled
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
+        tracer = self.tracer
+        dynamo = set_dynamo(None)
+        try:
+            if self.theirs is not None and tracer.theirs is not None:
+                self.theirs = self.theirs(frame, event, arg) or self.theirs
+                tracer.reclaim()
+            if not tracer.on:
+                return self.theirs
+            if event == "line":
+                tracer.listener.line(frame)
+            elif event == "return":
+                tracer.listener.leave()
+                frame.f_trace = self.theirs  # a generator's frame lives on
+                return None
+            return self
+        finally:
+            set_dynamo(dynamo)
+
+
+class Tracer:
+    """Start and stop it on the thread that it follows."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.on = False
+        self.theirs: Trace | None = None
+        self.wanted: dict[str, bool] = {}
+        self._ours: Trace = self._on_call
+
+    def start(self) -> None:
+        self.theirs, self.on = sys.gettrace(), True
+        for frame in reversed(_stack()):
+            if self._wants(frame):
+                frame.f_trace = _Followed(self, frame.f_trace)
+                self.listener.enter(frame, True)
+        _running.add(self)
+        sys.settrace(self._ours)
+
+    def stop(self) -> bool:
+        """Returns False if another tool had taken the thread's trace function away."""
+        was_on, self.on = self.on, False
+        _running.discard(self)
+        ours = sys.gettrace() is self._ours
+        if ours:
+            sys.settrace(self.theirs)
+        for frame in _stack():
+            followed = frame.f_trace
+            if isinstance(followed, _Followed) and followed.tracer is self:
+                frame.f_trace = followed.theirs
+                if sys.version_info < (3, 11) and ours and self.theirs is None:
+                    _drop_snapshot(frame)
+        return ours or not was_on
+
+    def reclaim(self) -> None:
+        """Coverage's tracer installs itself whenever it is called, and a debugger may remove itself."""
+        current = sys.gettrace()
+        if current is not self._ours and self.on:
+            self.theirs = current
+            sys.settrace(self._ours)
+
+    def _wants(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        wanted = self.wanted.get(code.co_filename)
+        if wanted is None:
+            wanted = self.wanted[code.co_filename] = self.listener.wants(code.co_filename)
+        return wanted and code.co_name not in _INLINE
+
+    @uncompiled
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
+        if self.theirs is None and self.on and self.wanted.get(frame.f_code.co_filename) is False:
+            return None
+        dynamo = set_dynamo(None)
+        try:
+            theirs: Trace | None = None
+            if not self.on and sys.gettrace() is self._ours:
+                sys.settrace(self.theirs)  # whoever came after us has put us back
+            if self.theirs is not None:
+                theirs = self.theirs(frame, event, arg)
+                self.reclaim()
+            # Under torch.compile the frames are generated code, whose lines mislead.
+            if not self.on or dynamo is not None or not self._wants(frame):
+                return theirs
+            self.listener.enter(frame, False)
+            return _Followed(self, theirs)
+        finally:
+            set_dynamo(dynamo)
+
+
+def _stack() -> list[FrameType]:
+    frames, frame = [], sys._getframe(1).f_back
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _drop_snapshot(frame: FrameType) -> None:
+    """Python 3.10 copies a traced function's variables into a dict, which would keep its tensors alive."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame.f_locals.clear()
+
+
+_running: set[Tracer] = set()
+
+
+def _stop_in_child() -> None:
+    # A forked DataLoader worker would be traced for as long as it lives.
+    for tracer in list(_running):
+        tracer.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
