@@ -93,7 +93,9 @@ class Feed:
         self.send(record)
 
     def _message(self, record: Record) -> bytes:
-        samples = self._sent % _SAMPLES_EVERY == 0 or record.status != "running" or self._sent < _SAMPLES_EVERY
+        samples = (
+            self._sent % _SAMPLES_EVERY == 0 or record.status != "running" or self._sent < _SAMPLES_EVERY
+        )
         self._sent += 1
         self.frame, self.progress = frame_of(record, samples=samples), progress_of(record)
         self.status = status_of(record, self.progress, self._findings)

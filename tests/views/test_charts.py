@@ -1,0 +1,101 @@
+"""The charts as HTML and as a picture."""
+
+import base64
+import io
+import json
+import re
+import subprocess
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image
+
+from nbtrain.record.model import Record
+from nbtrain.views import assets
+from nbtrain.views.bundle import report_bundle
+from nbtrain.views.charts import charts_html
+from nbtrain.views.palette import DARK, LIGHT
+from nbtrain.views.picture import plot_record, png_of
+from tests.records import make_record
+
+
+def titled(figure, title):
+    return next(axes for axes in figure.axes if axes.get_title("left") == title)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"steps": 100_000}, {"steps": 1000, "ranks": 8, "metrics": [f"metric_{n}" for n in range(200)]}],
+    ids=["long", "wide"],
+)
+def test_a_saved_report_is_small_and_needs_no_network(options):
+    bundle = report_bundle(make_record(cuda=True, **options))
+    assert len(json.dumps(bundle, ensure_ascii=False).encode()) <= 300_000
+    assert "data-nbtrain-frame" in bundle["text/html"]
+    assert Image.open(io.BytesIO(base64.b64decode(bundle["image/png"]))).width > 600
+    assert not re.search(r"""(src|href)=["'](?!data:)|url\(|@import|fetch\(""", bundle["text/html"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_names_and_values_are_drawn_and_never_become_markup():
+    names = ["</script><img onerror=x>", r"$\broken{$", "_hidden", "val__hidden", "損失", "a\nb\udc80"]
+    columns = {"loss": np.nan, "nan_loss": True, "grad_norm": 1e300, "lr": 0.0, "step_ms": 0.0}
+    html = charts_html(make_record(5, metrics=names, columns=columns))
+    assert "onerror" not in html
+    assert html.count("</script>") == 1
+
+
+def test_fewer_than_two_steps_give_no_charts_but_still_a_figure():
+    assert charts_html(Record()) == charts_html(make_record(1)) == ""
+    assert [text.get_text() for text in plot_record(Record()).texts] == ["No steps to draw"]
+    assert png_of(make_record(1)).startswith(b"\x89PNG")
+
+
+def test_a_tree_that_was_not_built_gives_the_picture_alone(monkeypatch):
+    monkeypatch.setattr(assets, "built", lambda: False)
+    html = charts_html(make_record(5, details=False))
+    assert "<img" in html
+    assert "<script" not in html
+
+
+def test_the_figure_has_the_runs_values_and_marks():
+    loss = [3.0, 2.0, np.nan, 1.0]
+    record = make_record(4, ranks=1, columns={"loss": loss, "nan_loss": np.isnan(loss)})
+    curve, mark = titled(plot_record(record), "Loss").lines
+    assert curve.get_xydata().tolist() == [[0, 3], [1, 2], [3, 1]]
+    assert list(mark.get_xdata()) == [2]
+
+
+def test_the_users_style_neither_changes_the_picture_nor_is_changed():
+    record = make_record(5, details=False, metrics=())
+    plain = png_of(record)
+    with matplotlib.rc_context({"axes.facecolor": "black", "text.usetex": True, "font.size": 30}):
+        assert png_of(record) == plain
+        assert matplotlib.rcParams["font.size"] == 30
+
+
+def test_drawing_needs_neither_pyplot_nor_torch_nor_ipython():
+    code = (
+        "import sys; from tests.records import make_record; from nbtrain.views.charts import charts_html;"
+        "assert charts_html(make_record(5, ranks=2));"
+        "assert not {'matplotlib.pyplot', 'torch', 'IPython', 'ipywidgets'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=assets.STATIC.parents[2])
+
+
+def luminance(colour):
+    levels = np.array(list(bytes.fromhex(colour[1:]))) / 255
+    return np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4) @ [
+        0.2126,
+        0.7152,
+        0.0722,
+    ]
+
+
+@pytest.mark.parametrize("theme", [LIGHT, DARK], ids=["light", "dark"])
+def test_text_colours_are_readable_on_their_background(theme):
+    for colour in (theme.text, theme.muted, theme.accent, theme.good, theme.warning, theme.critical):
+        darker, lighter = sorted((luminance(colour), luminance(theme.background)))
+        assert (lighter + 0.05) / (darker + 0.05) >= 4.5

@@ -1,0 +1,138 @@
+"""Views outside a notebook, the pace of every view, and the figures in the header."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+
+from nbtrain.errors import ArgumentError
+from nbtrain.record.model import RankRecord, Record
+from nbtrain.views import assets, pacing
+from nbtrain.views.live import open_view
+from nbtrain.views.progress import progress_line, progress_of
+from nbtrain.views.status import status_of
+from nbtrain.views.text import render_text
+from tests.records import join_ranks, make_rank, make_record
+
+
+class Clock:
+    seconds = 0.0
+
+    def __call__(self):
+        return self.seconds
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(pacing, "now", virtual := Clock())
+    return virtual
+
+
+def running(steps=100, rank=0, **state):
+    """Steps of exactly 20 ms."""
+    state = {"status": "running", "total_steps": 400, **state}
+    made = make_rank(rank, steps, noise=0, warmup=0, columns={"loss": 0.5}, state=state)
+    made.state["wall_ms"] = 0.0
+    return made
+
+
+def test_progress_gives_the_rate_and_the_time_left():
+    line = progress_line(join_ranks(running()))
+    assert line == "baseline: step 100/400, loss 0.5, 50.0 steps/s, 2.05 s, 6.00 s left"
+
+
+def test_a_total_that_was_passed_is_dropped():
+    progress = progress_of(join_ranks(running(total_steps=50)))
+    assert (progress.total, progress.left_ms) == (None, None)
+
+
+def test_a_job_has_come_as_far_as_its_slowest_rank_and_shows_its_notes():
+    meta = {"world_size": 3, "notes": ["No progress for 60 s"]}
+    record = join_ranks(running(), running(40, 1, notes=["No NVML"]), meta=meta)
+    status = status_of(record, progress_of(record))
+    assert status.figures == [
+        ("step", "40", " / 400"),
+        ("rate", "50.0", " steps/s"),
+        ("elapsed", "0:01", ""),
+        ("left", "0:07", ""),
+    ]
+    assert (status.done, status.detail) == (0.1, "running · 2 of 3 ranks · CPU")
+    assert [remark.message for remark in status.remarks] == ["No progress for 60 s", "No NVML"]
+    assert progress_line(record).endswith("; No progress for 60 s")
+
+
+def test_a_name_cannot_steer_the_terminal():
+    assert progress_line(Record({"name": "a\x1b[2J\nb"}, [RankRecord()])) == "a [2J b: step 0"
+
+
+def test_work_that_stays_costly_is_spaced_to_its_share_but_one_slow_turn_is_forgiven(clock):
+    pace, waits = pacing.Pace(1.0, share=0.125), []
+    for cost in (4, 0, 2, 2, 0):
+        with pace:
+            clock.seconds += cost
+        ended = clock.seconds
+        while not pace.due():
+            clock.seconds += 0.5
+        waits.append(clock.seconds - ended)
+    assert waits == [1, 1, 1, 16, 1]
+
+
+def test_a_wrong_mode_is_named():
+    with pytest.raises(ArgumentError, match=r"live='html'.*\"widget\""):
+        open_view(Record(), "html", report=True)
+
+
+@pytest.mark.parametrize("live", ["auto", False])
+def test_a_log_file_gets_only_the_report_and_only_once(clock, capsys, live):
+    record = make_record(20)
+    view = open_view(record, live, report=True)
+    clock.seconds = 100
+    view.refresh()
+    view.close()
+    view.close()
+    assert capsys.readouterr() == (render_text(record) + "\n", "")
+
+
+@pytest.mark.parametrize("live", ["text", "widget", "image"])
+def test_a_view_that_was_asked_for_gives_a_log_file_a_line_now_and_then(clock, capsys, live):
+    record = join_ranks(running())
+    view = open_view(record, live, report=False)
+    for second in range(25):
+        clock.seconds = second
+        view.refresh()
+    view.close()
+    assert capsys.readouterr() == ("", f"{progress_line(record)}\n" * 3)
+
+
+def test_on_a_terminal_the_line_comes_after_a_second_and_is_erased(clock, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    view = open_view(join_ranks(running()), "auto", report=False)
+    view.refresh()
+    assert terminal.getvalue() == ""
+    clock.seconds = 1
+    view.refresh()
+    view.close()
+    *_, line, erased, rest = terminal.getvalue().split("\r")
+    assert "step 100/400" in line
+    assert (erased.strip(), rest) == ("", "")
+
+
+def test_terminal_ipython_gets_the_text_report(shell, capsys):
+    record = make_record(20)
+    open_view(record, "auto", report=True).close()
+    assert capsys.readouterr().out == render_text(record) + "\n"
+
+
+def test_the_text_view_imports_nothing_heavy():
+    code = (
+        "import sys; from tests.records import make_record; from nbtrain.views.live import open_view;"
+        "view = open_view(make_record(5), 'text', report=True); view.refresh(); view.close();"
+        "assert not {'IPython', 'ipywidgets', 'anywidget', 'matplotlib', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=assets.STATIC.parents[2])
