@@ -50,9 +50,7 @@ def contrast(sides: Sequence[Side], tolerance: float) -> Contrast:
     sizes = [side.samples for side in sides]
     per_sample = all(sizes) and len(set(sizes)) > 1
     work = [side.samples if per_sample and side.samples else 1.0 for side in sides]
-    costs = [[times / each for times in side.times] for side, each in zip(sides, work, strict=True)]
-    typical = [speed_ratio(costs[0], other, np.median) for other in costs[1:]]
-    average = [speed_ratio(costs[0], other, np.mean) for other in costs[1:]]
+    typical, average = _ratios(sides, work, np.median), _ratios(sides, work, np.mean)
     # The median is the steadier, but it is blind to time that is lost in bursts, as to loader workers.
     averaged = any(
         _contradicts(mean, median, tolerance) for mean, median in zip(average, typical, strict=True)
@@ -67,6 +65,14 @@ def contrast(sides: Sequence[Side], tolerance: float) -> Contrast:
         changed = _changed_phase(entries[0], entries[index], work[0] / work[index], verdict)
         entries[index] = replace(entries[index], ratio=ratio, verdict=verdict, changed_phase=changed)
     return Contrast(entries, tolerance, per_sample, averaged, _differences(sides))
+
+
+def _ratios(sides: Sequence[Side], work: Sequence[float], statistic: Statistic) -> list[Ratio]:
+    """Each later side's speed over the first's, for the same amount of work."""
+    return [
+        Ratio(*(part * done / work[0] for part in speed_ratio(sides[0].times, side.times, statistic)))
+        for side, done in zip(sides[1:], work[1:], strict=True)
+    ]
 
 
 def judge(ratio: Ratio, tolerance: float) -> Verdict:

@@ -15,6 +15,10 @@ Statistic = Callable[..., Any]
 MIN_TIMES = 3
 # However steady a run looks, the next one differs a little: memory layout, clocks, temperature.
 DRIFT = 0.005
+# A run that is over in a second has not seen the machine wander, but a machine that jitters does wander.
+# This share of the steps' own spread stands in for that, and fades as the run gets longer.
+UNSEEN_WANDER = 0.35
+_SHORT_RUN_MS = 1000.0
 _BLOCKS = 10
 _SHUFFLES = 8
 # In a longer series, the noise of single steps is nothing beside a block's.
@@ -62,7 +66,10 @@ def level_of_run(times: Floats, statistic: Statistic) -> Level:
         noise = float(
             np.mean([_block_variance(random.permutation(times), blocks, statistic) for _ in range(_SHUFFLES)])
         )
-    return Level(log_ms, noise / blocks + max(spread - noise, 0.0), blocks - 1)
+    low, high = np.log(np.percentile(times, [25, 75]))
+    jitter = float(high - low) / 1.35  # as a standard deviation
+    unseen = (UNSEEN_WANDER * jitter) ** 2 * min(_SHORT_RUN_MS / float(times.sum()), 1.0)
+    return Level(log_ms, noise / blocks + max(spread - noise, 0.0) + unseen, blocks - 1)
 
 
 def _level_of_repeats(logs: Floats) -> Level:

@@ -117,7 +117,8 @@ def _middle(times: Floats, chosen: Flags) -> Flags:
         return np.zeros_like(chosen)
     quarter = len(known) // 4
     known.partition((quarter, len(known) - 1 - quarter))
-    return chosen & (times >= known[quarter]) & (times <= known[-1 - quarter])
+    middle: Flags = chosen & (times >= known[quarter]) & (times <= known[-1 - quarter])
+    return middle
 
 
 def _breakdown(window: Window, rows: Flags, step_ms: float | None, side: str = "") -> dict[str, float]:

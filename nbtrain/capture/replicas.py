@@ -73,7 +73,7 @@ def _collectives_run() -> int | None:
     """How many collectives this process has started, also below Python. None if a backend will not say."""
     try:
         # All private: torch keeps these counts for its own check that ranks stay in step.
-        groups = list(dist.distributed_c10d._world.pg_map)
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         backends = [group._get_backend(device) for group in groups for device in group._device_types]
         return sum(each._get_sequence_number_for_group() for each in {id(b): b for b in backends}.values())
     except (AttributeError, RuntimeError):

@@ -120,7 +120,7 @@ def _verdict(contrast: Contrast, entry: Entry) -> Callout:
     baseline = contrast.entries[0]
     ours, theirs = clip(entry.name, _NAME), clip(baseline.name, _NAME)
     speed = f"{_times(entry.ratio.value)} as fast"
-    per = " per sample" if contrast.per_sample else ""
+    per = " per sample" if contrast.per_sample and entry.side.samples != baseline.side.samples else ""
     advice = ""
     if not _interval(entry):
         message = f"Not enough {entry.side.unit}s to tell whether {ours} differs from {theirs}."
@@ -138,10 +138,10 @@ def _verdict(contrast: Contrast, entry: Entry) -> Callout:
         if phase := entry.changed_phase:
             before, after = (format_ms(each.phases.get(phase)) for each in (baseline, entry))
             advice = f"The largest change is in {phase}: from {before} to {after} a step"
-            if contrast.per_sample:
+            if per:
                 advice += f", for {baseline.side.samples:g} and {entry.side.samples:g} samples"
             advice += "."
-    return Callout(_TONES.get(entry.verdict, "info"), entry.verdict or "", message, advice)
+    return Callout(_TONES.get(entry.verdict, "info"), "", message, advice)
 
 
 def _overview(contrast: Contrast) -> Grid:

@@ -100,6 +100,22 @@ def test_reading_the_loss_in_every_step_stalls_the_card(gpu):
     assert "host_sync" not in kinds(run(lambda loss: loss.detach()))
 
 
+def test_find_syncs_names_the_line_that_reads_every_gradient(gpu):
+    def run(read):
+        model, norms = Planted(lambda: gpu.busy(2)), []
+
+        def after_step(loss):
+            for parameter in [*model.parameters()] * 6:
+                norms.append(read(parameter.grad.norm()))
+
+        return train(gpu, model, 60, after_step, find_syncs=True)
+
+    finding = top(run(torch.Tensor.item), "host_sync")
+    assert finding.evidence["per_step"] == 12
+    assert "norms.append(read(parameter.grad.norm()))" in finding.message
+    assert "host_sync" not in kinds(run(torch.Tensor.detach))
+
+
 def test_a_leak_on_the_card(gpu):
     kept = []
     finding = top(

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from nbtrain.record.table import Table
 from tests.analysis.reading import findings_of, kinds, top, warnings_of
 from tests.records import A100, CPU, make_record
 
@@ -25,8 +24,7 @@ def with_system(record, **columns):
 
 
 def with_syncs(record, *rows):
-    schema = {"label": "text", "line": "int", "code": "text", "calls": "int", "per_step": "float"}
-    table = record.ranks[0].tables.setdefault("syncs", Table({**schema, "host_ms": "float"}))
+    table = record.ranks[0]["syncs"]
     for line, code, per_step in rows:
         table.add(
             label="cell 2", line=line, code=code, calls=int(per_step * 5), per_step=per_step, host_ms=1.0

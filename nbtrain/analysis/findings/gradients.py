@@ -135,7 +135,7 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
     step, steps = int(window["step"][row]), window["step"][rows[size + spikes]]
     message = f"The gradient norm jumped to {norm:.3g} in step {step}, from about {before:.3g}."
     if len(steps) > 1:
-        message += f" It spiked in {name_steps(steps)}."
+        message += f" It spiked in {name_steps(steps.tolist())}."
     layers = {name: value for name, value in _layers_at(window, step).items() if np.isfinite(value)}
     clip = window.state.get("clip_norm")
     contained = clip is not None and clip <= SPIKE_FACTOR * before

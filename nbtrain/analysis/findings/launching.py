@@ -105,7 +105,7 @@ def _launch_advice(window: Window) -> str:
 
 def _syncs(window: Window) -> list[dict[str, Any]]:
     """The lines that sync in most steps, the most frequent first."""
-    if "syncs" not in window.rank.tables:
+    if not len(window.rank["syncs"]):
         return []
     table = window.rank["syncs"].columns(("label", "line", "code", "per_step", "host_ms"))
     order = np.lexsort((-np.nan_to_num(table["host_ms"]), -np.nan_to_num(table["per_step"])))
@@ -126,8 +126,10 @@ def host_sync(window: Window, meta: Meta) -> Finding | None:
     idle = lasting_share(window, phase_sum(window, ("data", "other"))) if window.on_cuda else None
     if lines:
         return _sync_lines(window, lines, idle)
+    if idle is None or idle.fraction < SYNC_IDLE_SHARE:
+        return None
     waited = lasting_share(window, window.of_steady("host_other_ms") - window.of_steady("other_ms"))
-    if not (idle and waited) or idle.fraction < SYNC_IDLE_SHARE or waited.fraction < SYNC_IDLE_SHARE:
+    if waited is None or waited.fraction < SYNC_IDLE_SHARE:
         return None
     gain = min(idle.fraction, waited.fraction)
     return Finding(

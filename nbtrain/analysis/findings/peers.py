@@ -38,7 +38,7 @@ def _own_work(window: Window) -> Floats:
     """The mean of each phase, then of the step, in each part of the run: (parts, phases + 1)."""
     columns = [*(window.of_steady(f"{phase}_ms") for phase in _OWN), window.train_ms[window.steady]]
     edges = np.arange(_PARTS) * window.steady_count // _PARTS
-    sums = np.add.reduceat(np.nan_to_num(np.stack(columns, axis=1)), edges)
+    sums = np.add.reduceat(np.fmax(np.stack(columns, axis=1), 0.0), edges)
     means: Floats = sums / np.diff(edges, append=window.steady_count)[:, None]
     return means
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
+from operator import sub, truediv
 from typing import NamedTuple
 
 import numpy as np
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.window import Flags, Floats, Window, median
+from nbtrain.analysis.window import Flags, Floats, Window
 from nbtrain.record.state import Meta
 from nbtrain.units import format_count
 
@@ -34,14 +36,15 @@ def lasting_share(window: Window, cost: Floats) -> Share | None:
     count = window.steady_count
     if count < MIN_STEPS or np.isnan(cost).all():
         return None
-    cost, times = np.where(np.isnan(cost), 0.0, cost), window.train_ms[window.steady]
     parts = _PARTS if count >= _PARTS * _MIN_PART_STEPS else 3
-    edges = np.arange(parts) * count // parts
-    whole = np.add.reduceat(times, edges)
-    if not (whole > 0).all():
+    edges = [part * count // parts for part in range(parts)]
+    # Plain lists from here: on so few numbers NumPy is the slower, and a live job asks this of every rank.
+    costs = np.add.reduceat(np.where(np.isnan(cost), 0.0, cost), edges).tolist()
+    wholes = np.add.reduceat(window.train_ms[window.steady], edges).tolist()
+    if min(wholes) <= 0:
         return None
-    fraction = min(median(np.add.reduceat(cost, edges) / whole) or 0.0, 1.0)
-    step_ms = median(whole / np.diff(edges, append=count)) or 0.0
+    fraction = min(statistics.median(map(truediv, costs, wholes)), 1.0)
+    step_ms = statistics.median(map(truediv, wholes, map(sub, [*edges[1:], count], edges)))
     return Share(fraction, fraction * step_ms, step_ms)
 
 

@@ -53,9 +53,9 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
     return Finding(
         "slow_steps",
         cause.severity,
-        f"{share:.0%} of the time is in {format_count(len(steps), 'slow step')} ({name_steps(steps)}), which "
-        f"took {format_ms(cause.lost_ms / len(steps))} more than the typical {format_ms(typical)}: "
-        f"{cause.why}.",
+        f"{share:.0%} of the time is in {format_count(len(steps), 'slow step')} "
+        f"({name_steps(steps.tolist())}), which took {format_ms(cause.lost_ms / len(steps))} more than "
+        f"the typical {format_ms(typical)}: {cause.why}.",
         {
             "cause": cause.name,
             "count": len(steps),
@@ -166,7 +166,7 @@ def recompiles(window: Window, meta: Meta) -> Finding | None:
     steps = window["step"][again]
     known = window.state.get("recompiles", [])
     reasons = list(dict.fromkeys(each["reason"] for each in known if each.get("reason")))
-    message = f"torch.compile compiled again in {name_steps(steps)}, which cost {format_ms(lost)}."
+    message = f"torch.compile compiled again in {name_steps(steps.tolist())}, which cost {format_ms(lost)}."
     return Finding(
         "recompiles",
         "warning" if count >= RECOMPILES and lost >= 0.01 * whole else "info",

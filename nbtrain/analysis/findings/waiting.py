@@ -23,6 +23,7 @@ AVERAGE_MS = 8.0
 # Below those, this share is still worth a note.
 NOTE_SHARE = 0.5
 _MOST_WORKERS = 16
+_LINES = "--lines (lines=True) times each line."
 _CHEAPER = "decode or tokenise once and cache the result, or transform whole batches at a time"
 
 
@@ -120,10 +121,7 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
         "is outside data loading, forward, backward and the optimizer"
     )
     evidence: dict[str, Any] = {"share": share.fraction, "other_ms": share.ms, "step_ms": share.step_ms}
-    advice = (
-        "Do it less often, once before the loop, or in a DataLoader's workers. "
-        "--lines (lines=True) times each line."
-    )
+    advice = f"Do it less often, once before the loop, or in a DataLoader's workers. {_LINES}"
     location = None
     gaps = window.rank["gaps"].columns()
     if (spent := np.nan_to_num(gaps["total_ms"])).sum() > 0:
@@ -134,6 +132,10 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
         location = f"{start} to {end}"
         evidence |= {"gap_share": part, "after": gap["from_code"], "before": gap["to_code"]}
         message += f"; {part:.0%} is between {start} and {end}"
+        if "backward(" in gap["to_code"]:
+            advice = (
+                f"The loss and metrics are often computed here, and Python loops make them slow. {_LINES}"
+            )
         if gap["from_code"] and gap["to_code"]:
             advice = f"Look at what runs after `{gap['from_code']}` and before `{gap['to_code']}`. {advice}"
     other = np.maximum(np.nan_to_num(window.of_steady("other_ms")), 0)
