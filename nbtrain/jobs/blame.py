@@ -12,8 +12,8 @@ from nbtrain.jobs.logs import LogReader
 from nbtrain.jobs.stacks import render_dump
 
 _LOST_A_PEER = re.compile(
-    r"(closed|reset) by (remote )?peer|gloo/transport|ncclRemoteError|ncclSystemError|DistNetworkError"
-    r"|DistStoreError|NCCL communicator was aborted|Failed to recv|remote process exited",
+    r"(closed|reset) by (remote )?peer|Read error|Broken pipe|connectFullMesh|DistNetworkError|DistStoreError"
+    r"|ncclRemoteError|ncclSystemError|NCCL communicator was aborted|Failed to recv|remote process exited",
     re.IGNORECASE,
 )
 _SIGNAL_HINTS = {
@@ -65,7 +65,7 @@ def _of_outcome(rank: int, outcome: dict[str, Any]) -> tuple[int, Failure]:
     failure = Failure(rank, kind, summary, text, out_of_memory=outcome["out_of_memory"])
     # An error of the user's own, say from a download, can use the same words.
     from_torch = kind in ("RuntimeError", "DistBackendError", "DistNetworkError", "DistStoreError")
-    lost_a_peer = from_torch and _LOST_A_PEER.search(f"{kind} {message}") and "Timed out" not in message
+    lost_a_peer = from_torch and _LOST_A_PEER.search(f"{kind} {message}")
     return _EFFECT if lost_a_peer else _CAUSE, failure
 
 

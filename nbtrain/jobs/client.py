@@ -31,6 +31,7 @@ _SET_BY_LIBRARIES = (
 _FORK_SAFE = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 import warnings
@@ -181,7 +182,11 @@ class Execution:
 
     def _failure(self, unfinished: list[int], stacks: Stacks) -> Failure:
         if "timeout" not in self.folder.stop_reasons():
-            return find_failure(self.folder, len(self.ranks), self._engine_said)
+            failure = find_failure(self.folder, len(self.ranks), self._engine_said)
+            if re.search("timed out|failed to pass monitoredBarrier", failure.summary, re.IGNORECASE):
+                # The rank that gave up waiting is rarely the one to look at.
+                return replace(failure, details=f"{failure.details}\n\n{stacks!r}")
+            return failure
         # The others are most likely waiting for one that is not in a collective.
         busy = (rank for rank in unfinished if "/torch/distributed/" not in stacks[rank])
         limit = format_ms(1000 * (self.spec.timeout or 0))

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d
 from torch.distributed.constants import default_pg_timeout
 
 from nbtrain.jobs.folder import Spec
-from nbtrain.jobs.supervisor import LISTENER_VARIABLE
+from nbtrain.jobs.variables import LISTENER_VARIABLE
 
 
 def join(spec: Spec, device: torch.device) -> None:

@@ -146,7 +146,7 @@ class Job:
                 waited_s = time.monotonic() - started
                 if timeout is not None and waited_s >= timeout:
                     break
-                time.sleep(min(0.002 + waited_s / 200, 0.05))
+                time.sleep(min(0.004 + waited_s / 200, 0.05))
         except BaseException:
             self.stop()
             raise

@@ -11,7 +11,7 @@ from pathlib import Path
 from nbtrain.jobs import variables
 from nbtrain.jobs.folder import JobFolder, Spec
 from nbtrain.jobs.processes import Member, execute, python_command
-from nbtrain.jobs.supervisor import LISTENER_VARIABLE, TICK_S, Gang, Supervisor, listen
+from nbtrain.jobs.supervisor import TICK_S, Gang, Supervisor, listen
 
 
 def under_torchrun(path: str) -> int:
@@ -39,7 +39,7 @@ def under_submitit(path: str) -> int:
         listener = listen(variables.LOOPBACK if one_machine else "")
         host = variables.LOOPBACK if one_machine else task.hostnames[0]
         folder.write("address", {"host": host, "port": listener.getsockname()[1]})
-        environment[LISTENER_VARIABLE] = str(listener.fileno())
+        environment[variables.LISTENER_VARIABLE] = str(listener.fileno())
     while (address := folder.read("address")) is None:
         if folder.stop_reasons():
             return 1

@@ -6,7 +6,6 @@ import atexit
 import builtins
 import faulthandler
 import gc
-import importlib
 import io
 import os
 import signal
@@ -69,7 +68,7 @@ class _Rank:
         task: Task
         task, shipped = shipping.unpack(self.folder.task, device, keep_names=True)
         shipping.serve_spawned_workers()
-        settings.seed(spec.seed, self.rank)
+        settings.seed(spec.seed, self.rank, device)
         with self._profiled(task.options), self.reporting():
             value = task.run(self.rank)
         task.send_back(value, self.folder.result(self.rank), shipped)
@@ -134,7 +133,6 @@ def _adopt_surroundings(spec: Spec) -> None:
         os.chdir(spec.cwd)
     sys.path[:] = spec.path
     sys.argv = spec.argv
-    importlib.invalidate_caches()
     sys.modules["__main__"] = types.ModuleType("__main__")
     # Unbuffered, so that a rank that is killed has said all that it printed.
     sys.stdout, sys.stderr = (
@@ -156,7 +154,10 @@ def _take_device(spec: Spec) -> torch.device:
     if spec.device == "cpu":
         # Or libraries, and `torch.cuda.is_available()` in the user's code, would pick a card.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    device = own_device(spec.device, spec.nprocs, 0 if spec.alone else int(os.environ["LOCAL_RANK"]))
+    # Asked for cards by the task, Slurm shows each task only its own.
+    isolated = "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() < spec.nprocs
+    nprocs, local_rank = (1, 0) if spec.alone or isolated else (spec.nprocs, int(os.environ["LOCAL_RANK"]))
+    device = own_device(spec.device, nprocs, local_rank)
     os.environ[DEVICE_VARIABLE] = str(device)
     if device.type == "cuda":
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")

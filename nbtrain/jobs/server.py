@@ -13,6 +13,7 @@ import pkgutil
 import signal
 import sys
 import time
+import weakref
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,23 +22,23 @@ from typing import Any
 from nbtrain.jobs import variables
 from nbtrain.jobs.folder import JobFolder, Spec
 from nbtrain.jobs.processes import Entry, Member, execute, python_command
-from nbtrain.jobs.supervisor import LISTENER_VARIABLE, Gang, Supervisor, listen
+from nbtrain.jobs.supervisor import Gang, Supervisor, listen
 
 # What a rank would import during its first step.
 _PRELOADED = (
     "torch._dynamo",
     "torch.distributed",
+    "torch.profiler._cupti_monitor",
     "torch.utils.data",
+    "torch.utils.serialization.config",
     "numpy.random",
-    "pandas",
     "psutil",
     "nbtrain.jobs.rank",
-    "nbtrain.record.stream",
     "nbtrain.session.benchmark",
     "nbtrain.session.profiling",
     "nbtrain.views.terminal",
 )
-_PRELOADED_PACKAGES = ("nbtrain.capture", "nbtrain.devices", "nbtrain.distributed")
+_PRELOADED_PACKAGES = ("nbtrain.capture", "nbtrain.devices", "nbtrain.distributed", "nbtrain.record")
 
 
 def main(mode: str) -> None:
@@ -107,6 +108,10 @@ def _warm_up() -> str | None:
         # A rank that needs it meets the error itself, and reports it.
         with suppress(Exception):
             importlib.import_module(name)
+    importlib.invalidate_caches()
+    # A rank runs exit handlers for the user's sake. Those of torch's operator libraries would take 50 ms.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False
     # Collections in a rank then leave these objects alone, and their pages stay shared.
     gc.freeze()
     if len(list(Path("/proc/self/task").iterdir())) > 1:
@@ -175,7 +180,7 @@ def _start_ranks(gang: Gang, spec: Spec, environment: dict[str, str], entry: Ent
         run_id=gang.folder.path.name,
     )
     with listener:
-        own = {LISTENER_VARIABLE: str(listener.fileno())}
+        own = {variables.LISTENER_VARIABLE: str(listener.fileno())}
         gang.members.append(Member(gang.folder, 0, entry, base | of_rank(0) | own))
     for rank in range(1, spec.nprocs):
         gang.members.append(Member(gang.folder, rank, entry, base | of_rank(rank)))

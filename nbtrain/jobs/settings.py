@@ -42,10 +42,11 @@ def apply(settings: dict[str, Any]) -> None:
             setattr(torch.backends.cudnn, flag, changed[f"cudnn.{flag}"])
 
 
-def seed(base: int, rank: int) -> None:
+def seed(base: int, rank: int, device: torch.device) -> None:
     """Give this rank streams of its own. Forked ranks would otherwise all draw the same numbers."""
     # Not `base + rank`: rank 1 of seed 0 would repeat rank 0 of seed 1.
     own = int(np.random.SeedSequence(base, spawn_key=(rank,)).generate_state(1)[0])
     random.seed(own)
     np.random.seed(own)
-    torch.manual_seed(own)
+    # Seeding devices that have not started formats a stack for each kind, which a CPU rank can do without.
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(own)

@@ -22,8 +22,6 @@ _CLOSING_S = 6.0
 # An agent goes after the ranks below it.
 _AGENT_S = 0.5
 
-LISTENER_VARIABLE = "NBTRAIN_LISTENER"
-
 
 def listen(host: str) -> socket.socket:
     """The socket of the ranks' store. Left to itself, torch would listen on every interface."""

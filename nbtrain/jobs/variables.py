@@ -6,9 +6,14 @@ import sys
 from collections.abc import Mapping
 
 LOOPBACK = "127.0.0.1"
+# For rank 0: the descriptor of the socket that its store is to listen on.
+LISTENER_VARIABLE = "NBTRAIN_LISTENER"
 
 # Set by a launcher above the notebook, these would describe the notebook and not the new process.
-_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NBTRAIN_DEVICE")
+_INHERITED = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"),
+    *("NBTRAIN_DEVICE", LISTENER_VARIABLE),
+)
 
 
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:

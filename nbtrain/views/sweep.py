@@ -176,6 +176,7 @@ def plot_sweep(trials: Sequence[Trial]) -> Figure:
                 xticks=[], xlim=(0, 1.35 * max((x for x, _ in bars if math.isfinite(x)), default=1) or 1)
             )
             axes.grid(False)
+            axes.tick_params(length=0)
             axes.spines["bottom"].set_visible(False)
         every[0].set_yticks(places, [choice_text(trial.choice) for trial in trials], parse_math=False)
         every[0].set_ylim(len(trials) - 0.5, -0.5)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,16 @@ def test_a_timeout_shows_where_each_rank_was_stuck():
     assert str(error).startswith("rank 1 did not finish within ")
     assert "dist.barrier()" in str(error).partition("Rank 1:")[0]
     assert "hold_the_gil()" in str(error).partition("Rank 1:")[2]
+
+
+def test_a_collective_that_times_out_shows_where_the_other_ranks_were():
+    def wait_in_vain():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            hold_the_gil()
+        dist.monitored_barrier(timeout=timedelta(seconds=1))
+
+    assert "hold_the_gil()" in str(failure_of(wait_in_vain)).partition("Rank 1:")[2]
 
 
 def assert_gone_within_3_s(pids, since):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import random
 import subprocess
@@ -150,6 +151,34 @@ def test_code_written_for_torchrun_may_start_its_own_group(init_group):
         return sums
 
     assert spawn(script, init_group=init_group).results == [[3.0, 3.0]] * 2
+
+
+@pytest.mark.frameworks
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_joins_the_jobs_group():
+    def fit():
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 1)
+
+            def training_step(self, batch):
+                return self.layer(batch).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        model = Model()
+        trainer = lightning.Trainer(max_epochs=1, devices=2, strategy="ddp", barebones=True)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
+        return model.layer.weight
+
+    job = spawn(fit)
+
+    assert torch.equal(*job.results)
+    assert job.run.steps.groupby("rank").size().tolist() == [2, 2]
 
 
 def test_a_local_job_listens_on_loopback_only_and_its_folder_is_private(monkeypatch):
