@@ -71,7 +71,7 @@ def run_name(config: Any, keys: str | Iterable[str] | None = None, *, max_length
     settings = redact(_plain(config, resolve=True))
     if not isinstance(settings, dict):
         raise ArgumentTypeError(f"run_name got {type(config).__name__}; pass a dict or a config")
-    leaves = {name: value for name, value in sorted(_leaves(settings), key=lambda leaf: leaf[0])}
+    leaves = dict(sorted(_leaves(settings), key=lambda leaf: leaf[0]))
     if keys is not None:
         leaves = _chosen(leaves, [keys] if isinstance(keys, str) else keys)
     leaves = {name: value for name, value in leaves.items() if value != HIDDEN}

@@ -32,7 +32,7 @@ class Fit:
 def fit(
     module: nn.Module, given: Mapping[str, Any], source: str, *, strict: bool, left_out: Iterable[str] = ()
 ) -> Fit:
-    """Match `given` to the module without changing it. Keys that were `left_out` on purpose may be missing."""
+    """Match `given` to the module without changing it. Keys `left_out` on purpose may be missing."""
     own = module.state_dict(keep_vars=True)
     plain = {key: plain_name(module, key) for key in own}
     key_of = {name: key for key, name in plain.items()} | {key: key for key in own}

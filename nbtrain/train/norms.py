@@ -6,6 +6,7 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,12 @@ from nbtrain.record.model import RankRecord
 from nbtrain.train.publishing import publish
 
 Parameters: TypeAlias = "nn.Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]"
+
+_SMALL = 4096  # elements, on average
+_MOST_JOINED = 1 << 21
+_kind = attrgetter("__class__", "is_cpu", "layout")
+# Private, but it reshapes and joins in one call, where Python would take one for each tensor.
+_flatten = getattr(torch._utils, "_flatten_dense_tensors", None)
 
 # Each run counts afresh, so that its first call is measured.
 _calls_in_run: WeakKeyDictionary[RankRecord, Counter[str]] = WeakKeyDictionary()
@@ -49,7 +56,29 @@ def grad_norm(parameters: Parameters, norm_type: float | str = 2) -> Tensor:
         gradients = [grad for one in listed_parameters(parameters) if (grad := one.grad) is not None]
     except (AttributeError, TypeError) as error:
         raise ArgumentTypeError(f"grad_norm needs a module, an optimizer or tensors ({error})") from None
-    return total_norm(gradients, float(order))
+    p, gradients = float(order), _joined_if_small(gradients)
+    return _rescaled_norm(gradients, p) if gradients and 2 < p < math.inf else total_norm(gradients, p)
+
+
+def _joined_if_small(gradients: list[Tensor]) -> list[Tensor]:
+    """The CPU has no fused norm, so for small tensors one copy costs less than a call for each."""
+    if not gradients or not gradients[0].is_cpu or _flatten is None:
+        return gradients
+    if set(map(_kind, gradients)) != {(Tensor, True, torch.strided)}:
+        return gradients
+    if sum(map(Tensor.numel, gradients)) > min(_SMALL * len(gradients), _MOST_JOINED):
+        return gradients
+    with torch.no_grad():
+        return [_flatten(gradients)]
+
+
+def _rescaled_norm(gradients: list[Tensor], p: float) -> Tensor:
+    """A high power leaves float32's range from either end, unless the largest element is made 1 first."""
+    largest = total_norm(gradients, math.inf)
+    unit = torch.where(largest.isfinite() & (largest > 0), largest, 1.0)
+    # One at a time, so that there is never a second copy of all the gradients.
+    widened = (grad.detach().to(torch.promote_types(grad.dtype, torch.float32)) for grad in gradients)
+    return unit * total_norm([total_norm([grad / unit.to(grad.device)], p) for grad in widened], p)
 
 
 def log_tensor_stats(tag: str, tensor: Tensor, every: int = 100) -> dict[str, Tensor] | None:

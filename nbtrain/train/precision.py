@@ -137,7 +137,7 @@ class AmpStep:
         return {**self.scaler.state_dict(), "skipped": self.skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore `state_dict()`, or a plain GradScaler's. One from another precision has no scale to give."""
+        """Restore `state_dict()`, or a plain GradScaler's. That of another precision has no scale."""
         if "scale" in state:
             self.scaler.load_state_dict(dict(state))
         if self._pending:

@@ -39,7 +39,7 @@ def _paired(argument: str, pairs: Mapping[str, str] | None) -> dict[str, str]:
 
 
 class KeyEdit:
-    """The options of `read_weights`. A prefix may name a key as the file has it, or as it is once stripped."""
+    """The options of `read_weights`. A prefix may name a key as the file has it, or once stripped."""
 
     def __init__(
         self,

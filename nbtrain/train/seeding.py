@@ -40,11 +40,10 @@ def seed_everything(seed: int, *, per_rank: bool = False) -> int:
 
 def random_state() -> dict[str, Any]:
     """Where this process's generators stand, as plain data."""
-    state = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "cpu": torch.get_rng_state(),
-    }
+    numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    # With no array in it, a plain `torch.load` can read the checkpoint too.
+    numpy["state"] = {key: np.asarray(value, object).tolist() for key, value in numpy["state"].items()}
+    state = {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
     if torch.backends.mps.is_available():

@@ -142,10 +142,15 @@ def load_pickle(file: IO[bytes]) -> Any:
 
 def load_torch(file: IO[bytes], allowed: dict[str, Any]) -> Any:
     """A `torch.save` file, through torch's own restricted reader, on the CPU."""
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
     try:
         with torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if not is_zip and not file.read(1):
+            # The older format was cut in the middle of a name, which torch then did not know.
+            raise EOFError("the file ends within its pickle") from None
         # torch replaces the error with a page of advice, from which only the cause is wanted.
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise ForbiddenGlobalError(found[1]) from None
