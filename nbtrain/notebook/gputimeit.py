@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import dataclasses
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -88,7 +89,6 @@ def _compile(
     shell: Any, first_line: str, cell: str | None, local_ns: Mapping[str, Any]
 ) -> Callable[[], None]:
     """Run any setup, and make a function of the code. Its lines keep their numbers in the cell."""
-    # IPython would show the lines shifted if the first were blank.
     source = first_line if cell is None else f"{first_line or '# %%gputimeit'}\n{cell}"
     filename = shell.compile.cache(source, cell_number(shell), raw_code=f"%gputimeit {source}")
     first = _statements(shell, first_line, filename, 0)
@@ -104,10 +104,12 @@ def _compile(
         }
     kept = (inherited.keys() | _assigned(setup, filename)) & _assigned(body, filename)
 
-    module = ast.parse(f"def gputimeit({', '.join(inherited)}):\n def timed(): pass\n return timed")
+    module = ast.parse(f"def setup({', '.join(inherited)}):\n def timed(): pass\n return timed")
     outer: Any = module.body[0]
     inner = outer.body[0]
-    inner.name = outer.body[1].value.id = "<timed code>"
+    # Under any other name, a traceback would look for a `def` in the cell, and show the wrong lines.
+    outer.name = inner.name = outer.body[1].value.id = "<module>"
+    inner.lineno = 1
     inner.body = [
         *([ast.Nonlocal(sorted(kept))] if kept else []),
         *map(_without_annotation, body),
@@ -120,7 +122,9 @@ def _compile(
         shell.user_global_ns,
         made,
     )
-    call: Callable[[], None] = made["gputimeit"](**inherited)
+    call: Callable[[], None] = made["<module>"](**inherited)
+    if sys.version_info >= (3, 11):
+        call.__code__ = call.__code__.replace(co_qualname="<module>")
     return call
 
 

@@ -1,5 +1,6 @@
 """`%gputimeit` and `%%gputimeit` behave as `%timeit` does."""
 
+import re
 import traceback
 
 import pytest
@@ -51,6 +52,18 @@ def test_an_error_shows_the_cells_own_line(shell):
     last = traceback.extract_tb(error.__traceback__)[-1]
     assert (type(error), last.lineno, last.line) == (StopIteration, 4, "next(iter([]))")
     assert "result" not in shell.user_ns
+
+
+@pytest.mark.kernel
+def test_a_kernels_traceback_points_at_the_failing_line(kernel):
+    cells = {
+        "%%gputimeit\nb = 1\nb / 0": 3,
+        "%gputimeit b = 1; b / 0": 1,
+        "%%gputimeit b = 1; b / 0\npass": 1,
+    }
+    for cell, line in cells.items():
+        last_frame = kernel.run(cell).traceback.rpartition("--> ")[2]
+        assert re.match(rf"{line} (b = 1; )?b / 0", last_frame)
 
 
 @pytest.mark.parametrize("code", ["return 1", "yield", "1 +"])
