@@ -1,5 +1,7 @@
 """Small models and loops with planted delays, for tests of what a profile finds."""
 
+import mmap
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -9,6 +11,12 @@ import nbtrain
 
 def quiet(**options):
     return nbtrain.profile(**{"live": False, "report": False, **options})
+
+
+def touch_pages(size):
+    """Raise the RSS for a moment. A tensor might reuse pages that the process already holds."""
+    with mmap.mmap(-1, size) as pages:
+        pages[:: mmap.PAGESIZE] = b"x" * -(-size // mmap.PAGESIZE)
 
 
 class FakeClock:

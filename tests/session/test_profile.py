@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import os
 import pickle
 import random
@@ -9,6 +10,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -20,7 +22,7 @@ from torch.utils.data import DataLoader
 import nbtrain
 from nbtrain.capture import gradients, models
 from tests.footprint import footprint
-from tests.loops import Net, Points, SlowSGD, loader, mse, quiet, train
+from tests.loops import Net, Points, SlowSGD, loader, mse, quiet, touch_pages, train
 
 MB = 1_000_000
 
@@ -42,8 +44,7 @@ def test_planted_delays_land_in_their_phases_on_the_real_clock():
         assert 1 <= np.median(run.steps[f"{phase}_ms"] / planted) <= 1.1, phase
 
 
-@pytest.mark.parametrize("memory", [True, "exact"])
-def test_a_passing_tensor_shows_in_its_step_only(memory):
+def passing_tensors(memory):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     train(model, loader(1), optimizer)
@@ -56,6 +57,14 @@ def test_a_passing_tensor_shows_in_its_step_only(memory):
                         pass
             train(model, [batch], optimizer)
         torch.ones(50 * MB)
+    return run
+
+
+@pytest.mark.parametrize("memory", [True, "exact"])
+def test_a_passing_tensor_shows_in_its_step_only(memory):
+    # A process that has run many tests can serve 100 MB from pages that it already holds.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        run = fresh.submit(passing_tensors, memory).result()
     peaks = run.steps.peak_bytes - run.steps.peak_bytes[1]
     assert peaks.tolist()[2:] == pytest.approx([100 * MB, 0, 0], abs=8 * MB)
     assert run.steps.end_bytes[2] < run.steps.peak_bytes[2] - 90 * MB
@@ -71,7 +80,7 @@ def test_validation_has_a_peak_of_its_own():
             train(model, loader(2))
             for x, _ in loader(1):
                 model(x)
-                torch.ones(25 * MB)
+                touch_pages(100 * MB)
     assert (run.steps.eval_peak_bytes - run.steps.peak_bytes)[1] > 90 * MB
     assert run.steps.eval_peak_bytes.isna().tolist() == [True, False, True, False]
 

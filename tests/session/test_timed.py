@@ -1,16 +1,15 @@
 import pytest
-import torch
 from pytest import approx  # noqa: PT013
 
 import nbtrain
-from tests.loops import quiet
+from tests.loops import quiet, touch_pages
 
 
 def test_a_block(ticking):
     with nbtrain.timed("fill") as timing:
         assert timing.ms is None
         ticking.wait(12)
-        torch.ones(25_000_000)
+        touch_pages(100_000_000)
     assert (timing.ms, timing.host_ms) == approx((12, 12))
     assert timing.peak_increase_bytes == approx(1e8, abs=8e6)
     assert timing.peak_bytes > timing.peak_increase_bytes
