@@ -134,6 +134,14 @@ def test_a_clipped_spike_is_only_noted():
     top(record, "grad_spike", "info")
 
 
+def test_the_short_last_batch_of_an_epoch_is_a_spike_only_beyond_what_its_size_explains():
+    samples = np.where(STEP == 131, 5.0, 64.0)
+    noisy, wild = (np.where(STEP == 131, norm, FLAT) for norm in (13, 900))
+    assert kinds(make_record(columns={"grad_norm": noisy, "samples": samples})) == []
+    top(make_record(columns={"grad_norm": noisy, "samples": 64.0}), "grad_spike")
+    top(make_record(columns={"grad_norm": wild, "samples": samples}), "grad_spike")
+
+
 def test_a_hard_batch_late_in_training_is_no_spike():
     assert kinds(make_record(columns={"grad_norm": np.where(STEP == 180, 0.9, np.exp(-STEP / 20))})) == []
 

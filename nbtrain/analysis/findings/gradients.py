@@ -127,7 +127,10 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
         [SPIKE_FACTOR * usual, SPIKE_OVER_HIGHEST * high, 2 * np.maximum.accumulate(usual)]
     )
     level = usual.repeat(size)[: len(norms) - size]
-    spikes = np.flatnonzero((norms[size:] > limit.repeat(size)[: len(level)]) & (level > 0))
+    # In a short batch, such as an epoch's last, one hard sample weighs that much more.
+    samples = window["samples"][rows]
+    fullness = np.fmin(samples / (median(samples) or np.nan), 1.0)
+    spikes = np.flatnonzero(((norms * fullness)[size:] > limit.repeat(size)[: len(level)]) & (level > 0))
     if not len(spikes):
         return None
     worst = spikes[(norms[size:][spikes] / level[spikes]).argmax()]
