@@ -73,4 +73,6 @@ def _store(world_size: int) -> Any:
         # A library that opens a store on MASTER_PORT then gets this one.
         multi_tenant=True,
         master_listen_fd=None if listener is None else int(listener),
+        # In older versions the libuv server refuses a socket that is already open.
+        use_libuv=torch.__version__ >= "2.8",
     )
