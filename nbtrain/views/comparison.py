@@ -204,6 +204,8 @@ def _notes(contrast: Contrast) -> Iterator[str]:
     if baseline.side.unit == "step":
         basis += ", without warm-up and validation"
     yield joined(basis, times and f"time: {times}", memory and f"memory: {memory}")
+    if any(entry.final_loss is not None for entry in contrast.entries):
+        yield "The final loss is the mean over the last tenth of the steps."
     for entry in contrast.entries:
         yield from (f"{clip(entry.name, _NAME)} {note}." for note in entry.side.notes)
     for entry in others:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+
 from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.findings.phrases import name_ranks
 from nbtrain.record.model import RankRecord
@@ -98,10 +100,19 @@ def findings(subject: Subject) -> Section | None:
     if not found and subject.record.status in ("finished", "running") and len(subject.rank["steps"]):
         summary = subject.summary
         if summary.steady_steps and summary.phases:
-            phase = max(summary.phases, key=summary.phases.__getitem__)
-            share = format_share(summary.phases[phase], summary.step_ms)
-            blocks.append(Callout("good", "", f"No problem found. The largest phase is {phase}, at {share}."))
+            blocks.append(Callout("good", "", f"No problem found. {_largest_part(subject)}"))
     return Section("", blocks) if blocks else None
+
+
+def _largest_part(subject: Subject) -> str:
+    summary, regions = subject.summary, subject.rank["regions"].columns()
+    phase = max(summary.phases, key=summary.phases.__getitem__)
+    spent, wall_ms = np.nan_to_num(regions["self_ms"]), subject.state.get("wall_ms")
+    # "other" says nothing to someone who has given its parts names.
+    if phase == "other" and len(spent) and wall_ms and spent.max() >= 0.25 * wall_ms:
+        path = clip(regions["path"][spent.argmax()], 60)
+        return f"The largest region is {path}, at {format_share(spent.max(), wall_ms)}."
+    return f"The largest phase is {phase}, at {format_share(summary.phases[phase], summary.step_ms)}."
 
 
 def _callout(finding: Finding) -> Callout:
