@@ -24,6 +24,7 @@ class Boundaries:
         self.shown = NOTHING  # the most that the run has done so far
         self.updates = 0
         self.in_steps = False
+        self.ahead: list[tuple[str, float]] = []  # logged early, for the batch to come
         self._items = 0
         self._last_set_aside = -2
         self._reset()
@@ -44,10 +45,21 @@ class Boundaries:
     @property
     def step_is_counted(self) -> bool:
         done = self._updated if self.shown == UPDATE else self._backward
+        if self.shown < BACKWARD:
+            # So far the run looks like inference, in which every batch is a row.
+            done = self._worked or self._loader is not None
         return self.in_steps or self._over or done
+
+    @property
+    def between_steps(self) -> bool:
+        """The step's update is done, and only the next phase will show that another step has begun."""
+        return self._updated and not self.in_steps
 
     def cut(self, line: Line) -> None:
         self._recorder.cut(line)
+        if self.ahead:
+            self._recorder.stretch.logs += self.ahead
+            self.ahead = []
         self._reset()
 
     def before_fetch(self, loader: int, line: Line) -> None:

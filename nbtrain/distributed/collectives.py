@@ -196,7 +196,7 @@ def gather(
     """
     if not isinstance(tensor, Tensor):
         raise ArgumentTypeError(f"gather got {type(tensor).__name__}; pass a tensor")
-    rows = torch.atleast_1d(tensor.detach())
+    rows: Tensor = torch.atleast_1d(tensor.detach())
     if has_peers(group):
         rows = _gathered(rows, interleave, group).to(tensor.device)
     if total is not None and not 0 <= total <= len(rows):

@@ -4,45 +4,26 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.logs import log
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import RESERVED_NAMES
 from nbtrain.session.knots import read_knots
+from nbtrain.session.plans import report
 from nbtrain.session.rehearsal import future_rates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from nbtrain.capture.recorder import Recorder
-
 Interpolation = Literal["linear", "exp", "cosine", "step"]
 
 _INTERPOLATIONS = ("linear", "exp", "cosine", "step")
 _CURVE_POINTS = 240
-# A call just after an update counts towards the step before, so the two counts may be a step apart.
-_SLACK_STEPS = 2
-
-
-@dataclass
-class _Alignment:
-    """How a schedule's steps line up with one run's."""
-
-    offset: int
-    calls: int = 0
-
-
-# Not on the schedule, which must stay plain data: LambdaLR saves its attributes in checkpoints.
-_alignments: WeakKeyDictionary[RankRecord, dict[str, _Alignment]] = WeakKeyDictionary()
 
 
 class Schedule:
@@ -97,10 +78,7 @@ class Schedule:
             raise ArgumentError(f"the {self.unit} is NaN; pass a number")
         value = self._at(at)
         if self.name is not None and not is_dynamo_compiling() and active.recorders:
-            log({self.name: value})
-            if self.unit == "step" and len(self._positions) > 1:
-                for recorder in active.recorders:
-                    self._announce(self.name, recorder, at)
+            report(self.name, value, at if self.unit == "step" else None, self._plan)
         return value
 
     def apply(self, optimizer: torch.optim.Optimizer, step: float, epoch: float | None = None) -> float:
@@ -179,24 +157,7 @@ class Schedule:
         positions = sorted({float(math.ceil(at)) for at in points} if whole else points)
         return positions, [self._at(at) for at in positions]
 
-    def _announce(self, name: str, recorder: Recorder, step: float) -> None:
-        """Give the run the planned curve, and take it back if these steps turn out not to be the run's."""
-        known = _alignments.setdefault(recorder.rank, {})
-        if name not in known:
-            offset = recorder.step - round(step)
-            known[name] = _Alignment(offset)
-            first = max(-offset, 0)
-            if first < self._positions[-1]:
-                positions, values = self._curve(first, self._positions[-1], whole=True)
-                self._set_plan(recorder.rank, name, [[at + offset for at in positions], values])
-        alignment = known[name]
-        alignment.calls += 1
-        # Only when the count of calls doubles, as the run's step takes work to find.
-        if alignment.calls.bit_count() == 1 and abs(step + alignment.offset - recorder.step) > _SLACK_STEPS:
-            self._set_plan(recorder.rank, name, None)
-
-    @staticmethod
-    def _set_plan(rank: RankRecord, name: str, plan: list[list[float]] | None) -> None:
-        # A new dict, because the writer's thread may be reading the old one.
-        others = {key: curve for key, curve in rank.state.get("schedules", {}).items() if key != name}
-        rank.state["schedules"] = others if plan is None else others | {name: plan}
+    def _plan(self, first: int) -> tuple[list[float], list[float]] | None:
+        """The curve from step `first` to its last knot, if that is still ahead."""
+        known = len(self._positions) > 1 and first < self._positions[-1]
+        return self._curve(first, self._positions[-1], whole=True) if known else None

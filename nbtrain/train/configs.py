@@ -103,7 +103,7 @@ class _Blame:
             problem = "its references go round in a circle"
         elif isinstance(error, omegaconf().errors.GrammarParseError):
             problem = f"a reference is not of the form ${{key}} or ${{name:a,b}} ({problem})"
-        elif "Unsupported interpolation" in problem and problem.endswith(IMPORTING):
+        elif "Unsupported interpolation" in problem and problem.endswith(tuple(IMPORTING)):
             problem += ", which imports code; if you trust the config, call register_resolvers(imports=True)"
         key = self._key or _split(str(getattr(error, "full_key", None) or ""))
         raise _error(self._places, key, problem, self._source) from error

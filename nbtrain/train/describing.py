@@ -96,7 +96,7 @@ def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _chosen(leaves: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for key in keys:
         found = {name: value for name, value in leaves.items() if f"{name}.".startswith(f"{key}.")}
         if not found:

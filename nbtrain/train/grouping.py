@@ -99,14 +99,14 @@ def _stacked(module: nn.Module, kind: type) -> Iterator[nn.Module]:
 
 
 def _blocks(model: nn.Module, depth: int | None) -> list[nn.Module]:
-    repeated = dict.fromkeys(
-        kind
-        for stack in model.modules()
-        if isinstance(stack, _STACKS)
-        for kind, count in Counter(map(type, _weighted_children(stack))).items()
-        if count > 1 or isinstance(stack, nn.ModuleList)
-    )
-    choices = sorted((list(_stacked(model, kind)) for kind in repeated), key=lambda c: -sum(map(_size, c)))
+    sizes: dict[type, int] = {}
+    for stack in (part for part in model.modules() if isinstance(part, _STACKS)):
+        children = _weighted_children(stack)
+        for kind, count in Counter(map(type, children)).items():
+            if count > 1 or isinstance(stack, nn.ModuleList):
+                size = sum(_size(child) for child in children if type(child) is kind)
+                sizes[kind] = max(size, sizes.get(kind, 0))
+    choices = [list(_stacked(model, kind)) for kind in sorted(sizes, key=lambda kind: -sizes[kind])]
     # With nothing repeated, each part of the model is a block.
     choices.append(_weighted_children(model))
     for blocks in choices:

@@ -10,7 +10,6 @@ from typing import Any
 
 from nbtrain.errors import ArgumentError, import_extra
 
-IMPORTING = ("get_class", "get_method")
 _LONGEST_RANGE = 100_000
 _MOST_BITS = 4096
 
@@ -30,21 +29,7 @@ def register_resolvers(*, imports: bool = False) -> None:
     OmegaConf.create({"steps": "${times:100,3}"}).steps
     """
     api = omegaconf().OmegaConf
-    resolvers: dict[str, Callable[..., Any]] = {
-        "add": lambda *terms: sum(map(_number, terms)),
-        "subtract": lambda a, b: _number(a) - _number(b),
-        # Python's own integers, which cannot overflow as NumPy's do.
-        "times": lambda *factors: _bounded(math.prod(map(_number, factors))),
-        "divide": lambda a, b: _number(a) / _number(b),
-        "pow": lambda base, exponent: _power(_number(base), _number(exponent)),
-        "range": lambda *limits: _range(*limits),
-        "int": lambda value: int(_number(value)),
-        "ceil_int": lambda value: math.ceil(_number(value)),
-        "merge": lambda *parts: api.merge(*(_resolved(part) for part in parts)),
-    }
-    if imports:
-        resolvers["get_class"] = lambda name: _imported(name, inspect.isclass, "class")
-        resolvers["get_method"] = lambda name: _imported(name, callable, "function")
+    resolvers = _CALCULATING | (IMPORTING if imports else {})
     # OmegaConf 2.4 gave the modern call the name that the legacy one has in 2.3.
     renamed = "replace" in inspect.signature(api.register_resolver).parameters
     register = api.register_resolver if renamed else api.register_new_resolver
@@ -100,3 +85,22 @@ def _imported(name: str, fits: Callable[[Any], bool], kind: str) -> Any:
     if not fits(found):
         raise ArgumentError(f"{name} is {type(found).__name__}; name a {kind}")
     return found
+
+
+# Lambdas, because OmegaConf checks a resolver's arguments against its annotations.
+_CALCULATING: dict[str, Any] = {
+    "add": lambda *terms: sum(map(_number, terms)),
+    "subtract": lambda a, b: _number(a) - _number(b),
+    # Python's own integers, which cannot overflow as NumPy's do.
+    "times": lambda *factors: _bounded(math.prod(map(_number, factors))),
+    "divide": lambda a, b: _number(a) / _number(b),
+    "pow": lambda base, exponent: _power(_number(base), _number(exponent)),
+    "range": lambda *limits: _range(*limits),
+    "int": lambda value: int(_number(value)),
+    "ceil_int": lambda value: math.ceil(_number(value)),
+    "merge": lambda *parts: omegaconf().OmegaConf.merge(*map(_resolved, parts)),
+}
+IMPORTING: dict[str, Any] = {
+    "get_class": lambda name: _imported(name, inspect.isclass, "class"),
+    "get_method": lambda name: _imported(name, callable, "function"),
+}

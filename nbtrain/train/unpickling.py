@@ -32,7 +32,7 @@ class _Dtype:
     def checked(self) -> np.dtype[Any]:
         if not re.fullmatch(r"[biufcSU]\d+", self._code):
             raise ForbiddenGlobalError(f"a NumPy array of objects or records (dtype {self._code!r})")
-        return np.dtype(self._code).newbyteorder(self._order)  # type: ignore[call-overload, no-any-return]
+        return np.dtype(self._code).newbyteorder(self._order)  # type: ignore[arg-type]
 
 
 class _Array(np.ndarray):  # type: ignore[type-arg, unused-ignore]

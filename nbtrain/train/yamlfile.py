@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ Key = tuple[str, ...]
 
 MOST_REPEATED = 10_000
 _DEEPEST = 50
+# As indentation or after a key's colon, where text pasted from a web page has them.
+_INVISIBLE = re.compile(r"[ -]*(?:[\w.-]+:)?([\u00a0\u2000-\u200b\u202f\u3000\ufeff])")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -65,13 +68,17 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], dict[Key, str]]:
     text = _decoded(path)
     # Editors leave tabs on blank lines and before comments, where they cannot mislead.
     text = re.sub(r"(?m)^ *\t[ \t]*(?=#|$)", "", re.sub(r"\r\n?", "\n", text))
-    if found := re.search(r"(?m)^ *[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", text):
-        raise ConfigError(
-            f"{_at(path, text.count(chr(10), 0, found.end()))}: the line is indented with an invisible "
-            f"character (U+{ord(found[0][-1]):04X}); indent with plain spaces"
-        )
     try:
-        _check_expansion(text, path)
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        return _parsed(text, path)
+    # YAML reads JSON too, and gives the places, but knows neither its surrogate pairs nor NaN.
+    return content or {}, _parsed(re.sub(r"(?i)\\u(d[89a-f])", r"_u\1", text), path)[1]
+
+
+def _parsed(text: str, path: Path) -> tuple[dict[Any, Any], dict[Key, str]]:
+    try:
+        _check_events(text, path)
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None or root.tag == f"{_TAG}null":
@@ -114,13 +121,13 @@ def _decoded(path: Path) -> str:
     return text
 
 
-def _check_expansion(text: str, path: Path) -> None:
-    """Count what the aliases stand for from the parser's events, before anything is built."""
+def _check_events(text: str, path: Path) -> None:
+    """Refuse runaway aliases and misleading text from the parser's events, before anything is built."""
     sizes: dict[str, float] = {}
     opened: list[tuple[str | None, float]] = []
     total = repeated = 0.0
     for event in yaml.parse(text, _Loader):
-        place = _at(path, event.start_mark.line)
+        place = _at(path, event.start_mark.line if event.start_mark else 0)
         if isinstance(event, yaml.AliasEvent):
             # An alias inside its own anchor never ends.
             endless = any(anchor == event.anchor for anchor, _ in opened)
@@ -140,6 +147,8 @@ def _check_expansion(text: str, path: Path) -> None:
             anchor, before = opened.pop()
             sizes[str(anchor)] = total - before
         elif isinstance(event, yaml.ScalarEvent):
+            if not event.style and _INVISIBLE.match(event.value):
+                raise ConfigError(f"{place}: {_pasted(event.value)}")
             total += 1
             sizes[str(event.anchor)] = 1
 
@@ -162,10 +171,24 @@ def _places(node: yaml.Node, above: Key, path: Path) -> Iterator[tuple[Key, str]
         yield from _places(value, (*above, name), path)
 
 
+def _pasted(line: str) -> str | None:
+    """What is wrong with a line that was copied from elsewhere, if that is known."""
+    if found := _INVISIBLE.match(line):
+        return f"U+{ord(found[1]):04X} looks like a space, but is not one; type a plain space instead"
+    if line.lstrip().startswith("```"):
+        return "this is a Markdown fence; remove it, and the closing one"
+    return "a comment starts with #, not //" if line.lstrip().startswith("// ") else None
+
+
 def _explained(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     mark = error.problem_mark or error.context_mark
     number = mark.line if mark else 0
-    line = [*text.split("\n")[number : number + 1], ""][0]
+    lines = [*text.split("\n"), ""]
+    line = lines[min(number, len(lines) - 1)]
+    # The parser often notices only on the next line.
+    for near in range(max(number - 1, 0), min(number + 1, len(lines))):
+        if problem := _pasted(lines[near]):
+            return f"{_at(path, near)}: {problem}"
     if "\t" in line[: len(line) - len(line.lstrip())]:
         return f"{_at(path, number)}: the line is indented with a tab, which YAML forbids; use spaces"
     since = f" from line {error.context_mark.line + 1}" if error.context_mark else ""

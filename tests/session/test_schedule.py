@@ -171,6 +171,23 @@ def test_the_plan_is_in_the_runs_step_numbers(first_step, end):
     assert np.interp(first_step, steps, values) == pytest.approx(0.6)
 
 
+@pytest.mark.parametrize("fetching", [False, True])
+def test_wherever_the_loop_asks_the_value_lands_on_its_own_step(fetching):
+    places = ("top", "middle", "bottom", "both")
+    top, middle, bottom, both = (Schedule([0, 8, 8], name=name) for name in places)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = torch.ones(5, 1)
+    with quiet() as run:
+        for step, x in enumerate(torch.utils.data.DataLoader(data) if fetching else data):
+            top(step), top(step), both(step)
+            (model(x).sum() * middle(step)).backward()
+            optimizer.step()
+            bottom(step), both(step)
+    assert {name: run.steps[name].tolist() for name in places} == {name: [0, 1, 2, 3, 4] for name in places}
+    assert {name: steps[-1] for name, (steps, _) in plans(run).items()} == dict.fromkeys(places, 8)
+
+
 def test_no_plan_where_the_future_is_unknown():
     by_epoch, by_token = Schedule([0, 1, 5.0], name="a"), Schedule([0, 1, 9000], name="b")
     with quiet() as run:

@@ -57,6 +57,12 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(load, content):
     assert load(content) == VALUES
 
 
+def test_json_keeps_its_own_escapes_and_a_block_of_text_its_spaces(load):
+    values = {"name": "run \U0001f680", "clip": float("inf")}
+    assert load(json.dumps(values)) == values
+    assert load("notes: |\n  Note:\u00a0text").notes == "Note:\u00a0text"
+
+
 def test_a_legacy_encoding_is_read_with_a_warning(load):
     with pytest.warns(NbtrainWarning, match="line 1: not UTF-8"):
         assert load(CLEAN.encode("cp1252")) == VALUES
@@ -75,6 +81,11 @@ def growing(first, later):
         (CLEAN.replace("0.99", "'${beta2}'"), r"line 4: optimizer.betas.1: .*'beta2' not found"),
         (CLEAN.replace("${epochs}", "epochs"), "line 6: steps: 'epochs' is not a number"),
         (CLEAN.replace("100}", "100"), "line 6: steps: a reference is not of the form"),
+        (CLEAN.replace("epochs: ", "epochs:\u00a0"), "line 5: U\\+00A0"),
+        ("data:\n  root:\u00a0/images", "line 2: U\\+00A0"),
+        (f"```yaml\n{CLEAN}```", "line 1: .*Markdown fence"),
+        ('// settings\n{"a": 1}', "line 1: a comment starts with #"),
+        ('{"a": 1,\n "b": "${c}"}', "line 2: b: "),
         (CLEAN + "epochs: 4", "line 7: epochs is already set on line 5"),
         (CLEAN.replace("0.99]", "0.99"), "line 5: .*from line 4"),
         (CLEAN + "a: \x01", "line 7: .*control character"),

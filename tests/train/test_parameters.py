@@ -126,6 +126,13 @@ def test_a_plain_stack_decays_layer_by_layer():
     assert rates == {"0.bias": 0.25, "2.bias": 0.5, "3.bias": 1}
 
 
+def test_blocks_are_told_from_the_layers_inside_and_around_them():
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2)]
+    model = nn.Sequential(nn.Linear(1, 8), *blocks, nn.Linear(8, 1))
+    rates = {name: lr for name, (lr, _) in settings_of(model, layer_decay=0.5).items() if "bias" in name}
+    assert [rates[name] for name in sorted(rates)] == [0.125, 0.25, 0.25, 0.5, 0.5, 1]
+
+
 def test_wrappers_change_nothing():
     def work():
         model = Transformer()

@@ -1,0 +1,71 @@
+"""Tells the active runs a schedule's value, and its planned curve in their own step numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import get_ident
+from weakref import WeakKeyDictionary
+
+from nbtrain.capture import active
+from nbtrain.capture.logs import log
+from nbtrain.capture.recorder import Recorder
+from nbtrain.record.model import RankRecord
+
+# Given a schedule's step, its curve from there on.
+Plan = Callable[[int], tuple[list[float], list[float]] | None]
+
+# A call between two steps may be counted to either, so the two counts can be a little apart.
+_SLACK_STEPS = 2
+
+
+@dataclass
+class _Alignment:
+    """How a schedule's steps line up with one run's."""
+
+    offset: int
+    leads: bool  # it is asked before the step that uses the value, not after
+    step: float
+    updates: int  # how many the run had made when `step` was first asked for
+    calls: int = 0
+
+
+# Not on the schedule, which must stay plain data: LambdaLR saves its attributes in checkpoints.
+_alignments: WeakKeyDictionary[RankRecord, dict[str, _Alignment]] = WeakKeyDictionary()
+
+
+def report(name: str, value: float, step: float | None, plan: Plan) -> None:
+    """`step` is None for a schedule that counts epochs, whose future in steps is unknown."""
+    recorders = [recorder for recorder in active.recorders if recorder.thread == get_ident()]
+    early = [] if step is None else [_align(recorder, name, step, plan) for recorder in recorders]
+    if early and all(early):
+        # At the top of a loop, `log` would give the value to the step just taken.
+        for recorder in recorders:
+            recorder.boundaries.ahead.append((name, value))
+    else:
+        log({name: value})
+
+
+def _align(recorder: Recorder, name: str, step: float, plan: Plan) -> bool:
+    """Keep the run's plan true, and say whether `step` has yet to begin."""
+    boundaries = recorder.boundaries
+    known = _alignments.setdefault(recorder.rank, {})
+    if name not in known:
+        offset = recorder.step - round(step)
+        known[name] = _Alignment(offset, not boundaries.between_steps, step, boundaries.updates)
+        if curve := plan(max(-offset, 0)):
+            _set_plan(recorder.rank, name, [[at + offset for at in curve[0]], curve[1]])
+    alignment = known[name]
+    alignment.calls += 1
+    # Only when the count of calls doubles, as the run's step takes work to find.
+    if alignment.calls.bit_count() == 1 and abs(step + alignment.offset - recorder.step) > _SLACK_STEPS:
+        _set_plan(recorder.rank, name, None)
+    if step != alignment.step:
+        alignment.step, alignment.updates = step, boundaries.updates
+    return alignment.leads and boundaries.between_steps and alignment.updates == boundaries.updates
+
+
+def _set_plan(rank: RankRecord, name: str, plan: list[list[float]] | None) -> None:
+    # A new dict, because the writer's thread may be reading the old one.
+    others = {key: curve for key, curve in rank.state.get("schedules", {}).items() if key != name}
+    rank.state["schedules"] = others if plan is None else others | {name: plan}
