@@ -70,6 +70,7 @@ class ForwardProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.models = Models(recorder)
+        self._unsure = False
         # Set by the dive into modules: `inside(module, call, *args, **kwargs)` makes each outermost call,
         # and while `deep` every call.
         self.inside: Callable[..., Any] | None = None
@@ -99,8 +100,9 @@ class ForwardProbe(Probe):
         key = id(module) if model.has_parameters else None
         recorder.boundaries.before_forward(key, module.training, graph, line)
         stretch = recorder.stretch
-        if not stretch.fetches and stretch.inputs is None and key is not None:
-            stretch.inputs = batch_length(args or kwargs)
+        if not stretch.fetches and key is not None and (stretch.inputs is None or (graph and self._unsure)):
+            # A pass with no graph may be validation, so the size of the next one that trains replaces its own.
+            stretch.inputs, self._unsure = batch_length(args or kwargs), not graph
         recorder.switch(FORWARD, line)
         for listener in self.on_begin if key is not None else ():
             listener(module, args, kwargs)

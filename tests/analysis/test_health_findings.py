@@ -73,6 +73,21 @@ def test_running_out_of_memory_is_critical():
     assert "in step 3, during backward" in finding.message
 
 
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("CUDA out of memory. Tried to allocate 931.32 GiB. GPU 0 has", "One tensor alone needed 1.00 TB"),
+        ("can't allocate memory: you tried to allocate 4000000000000 bytes.", "needed 4.00 TB"),
+        ("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has", "Lower batch_size"),
+    ],
+)
+def test_one_tensor_larger_than_the_device_points_to_its_shape(message, advice):
+    state = {"status": "failed", "error": {"out_of_memory": True, "message": message}}
+    record = make_record(3, cuda=True, state=state)
+    assert advice in top(record, "memory_pressure", "critical").advice
+    assert kinds(record) == ["memory_pressure"], "a run that failed is not told to run for longer"
+
+
 def test_retries_on_a_card_that_we_do_not_fill_point_to_other_processes():
     assert "Other processes" in top(on_card(10e9, 11e9, STEP % 10 == 0), "memory_pressure").advice
 

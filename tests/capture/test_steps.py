@@ -485,3 +485,15 @@ def test_any_order_of_events_adds_up_and_loses_no_log(events):
         assert len(run.steps) == events.count("S")
     if not {"s", "S", "v"} & set(events) and "u" in events:
         assert len(run.steps) == events.count("u")
+
+
+def test_with_no_loader_the_samples_are_those_of_the_pass_that_trains():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with quiet() as run:
+        for _ in range(4):
+            model(torch.ones(3, 4)).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                model(torch.ones(50, 4))
+    assert column(run, "samples") == [3] * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,10 +80,11 @@ def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: 
         planned = window.state.get("total_steps", 0) - int(window["step"][-1]) - 1
         if left < planned or window.state.get("error", {}).get("out_of_memory"):
             severity = "critical"
+    # On the host even a tiny tensor that is kept can pin the heap around it, and reading it costs no sync.
+    instead = "`loss.detach()`" if window.on_cuda else "`loss.item()`"
     advice = (
-        "Look for tensors that are kept from step to step, as by `losses.append(loss)` or `total += "
-        "loss`: keep `loss.detach()` or a number instead. %gpumem (nbtrain.holders()) names the "
-        "variables that hold memory."
+        "Look for tensors that are kept from step to step, as by `losses.append(loss)` or `total += loss`, "
+        f"and keep {instead} instead. %gpumem (nbtrain.holders()) names the variables that hold memory."
     )
     if rss:
         advice += (
@@ -112,7 +114,8 @@ def memory_pressure(window: Window, meta: Meta) -> Finding | None:
         step = "" if error.get("step") is None else f" in step {error['step']}"
         phase = f", during {error['phase']}" if error.get("phase") else ""
         message = f"Memory ran out{step}{phase}." + (f" {figures}." if figures else "")
-        advice = f"{_shrink_advice(window)} %gpufree releases what the failed cell still holds."
+        advice = _oversize_advice(error.get("message", ""), room) or _shrink_advice(window)
+        advice += " %gpufree releases what the failed cell still holds."
         return Finding("memory_pressure", "critical", message, evidence, advice)
     if not (peak and room) or (peak < FULL * room and (not retries or _unused(window))):
         return None
@@ -124,6 +127,18 @@ def memory_pressure(window: Window, meta: Meta) -> Finding | None:
         if peak < CROWDED * room:
             advice = f"Other processes may be using this card; nvidia-smi lists them. {advice}"
     return Finding("memory_pressure", "warning", message, evidence, advice)
+
+
+def _oversize_advice(error: str, room: float | None) -> str | None:
+    """A single tensor that is larger than the device usually comes from a wrong shape."""
+    asked = re.search(r"ried to allocate ([\d.]+) (bytes|GiB)", error)
+    size = float(asked[1]) * (2**30 if asked[2] == "GiB" else 1) if asked else 0
+    if not room or size <= room:
+        return None
+    return (
+        f"One tensor alone needed {format_bytes(size)}, of the {format_bytes(room)} that there are. Check the "
+        "shapes on the failing line: (N, 1) and (N,) broadcast to (N, N). If they are right, work in chunks."
+    )
 
 
 def _shrink_advice(window: Window) -> str:

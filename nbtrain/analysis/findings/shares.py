@@ -66,6 +66,9 @@ def not_enough_steps(window: Window, meta: Meta) -> Finding | None:
     """Says why the findings about time are silent, so that silence is not taken for health."""
     if not len(window) or window.start or window.steady_count >= MIN_STEPS:
         return None
+    if window.state.get("status") == "failed":
+        # Nobody takes that for health, and "run more steps" is no advice for it.
+        return None
     return Finding(
         "not_enough_steps",
         "info",
