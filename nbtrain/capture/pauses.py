@@ -62,7 +62,7 @@ def _reason(entry: Any) -> str:
         ours = [
             each for code, each in list(failures.items()) if (code.co_filename, code.co_firstlineno) == place
         ]
-        reason = ours[-1][-1].reason if ours and ours[-1] else ""
+        reason = ours[-1][-1] if ours and ours[-1] else ""
     # "0/1: tensor 'x' size mismatch ...  # the source line"
     first, _, rest = str(reason).partition("\n")[0].partition(": ")
     text = rest if "/" in first and " " not in first else f"{first}: {rest}" if rest else first

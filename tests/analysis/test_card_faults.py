@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from nbtrain.capture import active, telemetry
@@ -213,3 +215,32 @@ def test_a_t4_is_not_told_to_use_bfloat16(simulated):
     advice = top(train(simulated, Planted(lambda: simulated.busy(10))), "precision", "info").advice
     assert "torch.float16" in advice
     assert "bfloat16" not in advice
+
+
+@pytest.fixture
+def pretend_peer():
+    """A group of two whose collectives return at once, since the simulated card lives in one process."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    dist.destroy_process_group()
+
+
+def test_watching_ranks_adds_no_sync_and_times_comm_on_the_training_stream_only(
+    simulated, pretend_peer, monkeypatch
+):
+    card, side = simulated.card, torch.cuda.Stream()
+    monkeypatch.setattr(dist.ProcessGroup, "allreduce", lambda *_: card.kernel(7) or Mock())
+    batches, syncs = torch.randn(20, 8, 4).cuda(), []
+    step = trainer(Planted(lambda: card.kernel(10)), "cuda")
+    with quietly() as run:
+        for x in batches:
+            loss = step(x)
+            dist.all_reduce(loss)
+            with torch.cuda.stream(side):
+                dist.all_reduce(loss)
+            syncs.append(card.syncs)
+    assert syncs[-1] == syncs[0]
+    assert list(run.steps["comm_ms"]) == pytest.approx([7] * 20, abs=1e-3)
+    assert len(set(run._record.ranks[0].state["replica"]["samples"])) == 160

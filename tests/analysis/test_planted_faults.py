@@ -53,16 +53,26 @@ class SlowSamples(Dataset):
 
     def __getitem__(self, index):
         time.sleep(self.seconds)
-        return torch.ones(8), torch.ones(1)
+        return index
+
+
+class Loader:
+    """Its workers send plain numbers, since passing tensors is itself slow on a loaded machine."""
+
+    def __init__(self, samples, **options):
+        self.loader = DataLoader(samples, collate_fn=list, **options)
+
+    def __iter__(self):
+        return ((torch.ones(1, 8), torch.ones(1, 1)) for _ in self.loader)
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_slow_dataset():
     data = SlowSamples(16, 0.04)
-    finding = top(train(network(seconds=0.04), DataLoader(data)), "data_bound")
+    finding = top(train(network(seconds=0.04), Loader(data)), "data_bound")
     assert finding.location.startswith("test_planted_faults.py, line")
     workers = int(re.search(r"has num_workers=0: pass num_workers=(\d+)", finding.advice)[1])
-    assert warnings_of(train(network(seconds=0.04), DataLoader(data, num_workers=workers))) == []
+    assert warnings_of(train(network(seconds=0.04), Loader(data, num_workers=workers))) == []
 
 
 def test_large_batches_collated_sample_by_sample():
@@ -92,7 +102,7 @@ def _open_files(worker):
 
 def test_workers_that_start_again_for_every_epoch():
     def loader(**options):
-        return DataLoader(SlowSamples(5, 0), num_workers=1, worker_init_fn=_open_files, **options)
+        return Loader(SlowSamples(5, 0), num_workers=1, worker_init_fn=_open_files, **options)
 
     finding = train(network(seconds=0.02), loader(), epochs=5).findings[0]
     assert finding.severity == "warning"
@@ -161,8 +171,8 @@ def test_losses_kept_with_their_graphs():
     finding = top(keeping(lambda value: value), "memory_leak")
     assert finding.evidence["bytes_per_step"] >= 0.8 * 16 * 16 * 4096 * 4
     assert finding.evidence["steps_left"] > 0
-    assert "detach()" in finding.advice
-    assert "memory_leak" not in kinds(keeping(torch.Tensor.detach))
+    assert "item()" in finding.advice
+    assert "memory_leak" not in kinds(keeping(torch.Tensor.item))
 
 
 def test_a_learning_rate_that_diverges():
