@@ -44,7 +44,10 @@ def synchronize(device: str | int | torch.device | None = None) -> None:
 
     distributed.synchronize("mps")
     """
-    kind = None if device is None or isinstance(device, int) else torch.device(device).type
+    try:
+        kind = None if device is None or isinstance(device, int) else torch.device(device).type
+    except (RuntimeError, TypeError):
+        raise ArgumentError(f'device={device!r}; pass a device such as "cuda", "cuda:1" or "mps"') from None
     if kind in (None, "cpu", "cuda", "mps"):
         devices.resolve(device).synchronize()
     elif wait := getattr(getattr(torch, str(kind), None), "synchronize", None):

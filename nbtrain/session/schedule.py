@@ -74,7 +74,7 @@ class Schedule:
             at = float(position)  # type: ignore[arg-type]
         except (TypeError, ValueError):
             raise ArgumentTypeError(f"the {self.unit} is {position!r}; pass a number") from None
-        if math.isnan(at):
+        if not is_dynamo_compiling() and math.isnan(at):
             raise ArgumentError(f"the {self.unit} is NaN; pass a number")
         value = self._at(at)
         if self.name is not None and not is_dynamo_compiling() and active.recorders:
@@ -131,7 +131,11 @@ class Schedule:
 
     def _at(self, position: float) -> float:
         # To the right, so that at a jump the new value holds.
-        index = bisect_right(self._positions, position)
+        if is_dynamo_compiling():
+            # It cannot trace `bisect`.
+            index = len([at for at in self._positions if at <= position])
+        else:
+            index = bisect_right(self._positions, position)
         if index == 0:
             return self._values[0]
         if index == len(self._positions) or self.interpolation == "step":

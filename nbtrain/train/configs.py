@@ -105,6 +105,8 @@ class _Blame:
             problem = f"a reference is not of the form ${{key}} or ${{name:a,b}} ({problem})"
         elif "Unsupported interpolation" in problem and problem.endswith(tuple(IMPORTING)):
             problem += ", which imports code; if you trust the config, call register_resolvers(imports=True)"
+        elif "Unsupported interpolation" in problem:
+            problem += "; register a resolver of that name, or pass resolve=False"
         key = self._key or _split(str(getattr(error, "full_key", None) or ""))
         raise _error(self._places, key, problem, self._source) from error
 

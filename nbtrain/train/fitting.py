@@ -51,6 +51,8 @@ def fit(
             f"no key of {source} matches the module: it has {sample_of(given, 3)}, and the module has "
             f"{sample_of(plain.values(), 3) or 'none'}; {_advice(given, list(plain.values()))}"
         )
+    if hollow := [plain[key] for key in state if getattr(own[key], "is_meta", False)]:
+        raise WeightsError(f"{hollow[0]} is on the meta device; call module.to_empty(device=...) first")
     _require_shapes(own, state, plain, source)
     # A tied weight may be saved under one name only, and old files lack BatchNorm's counter.
     filled = {id(own[key]) for key in state if isinstance(own[key], Tensor)}

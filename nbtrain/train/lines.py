@@ -64,12 +64,12 @@ class ProgressMeter:
 
 
 def _length(total: int | Iterable[Any] | None) -> int | None:
-    if isinstance(total, Iterable):
+    if isinstance(total, Iterable) and not isinstance(total, str):
         try:
             return len(total) if isinstance(total, Sized) else None
         except TypeError:  # a DataLoader over an IterableDataset
             return None
-    if total is not None and not (total >= 0 and float(total).is_integer()):
+    if isinstance(total, str) or not (total is None or (total >= 0 and float(total).is_integer())):
         raise ArgumentError(f"total={total!r}; pass a number of steps, a loader, or None")
     return None if total is None else int(total)
 

@@ -76,7 +76,8 @@ class AmpStep:
         self._model = model
         # A generator would be spent by the first update, and nothing would be clipped after it.
         self._parameters = None if parameters is None else listed_parameters(parameters)
-        self._device = listed_parameters(optimizer)[0].device
+        self._first = listed_parameters(optimizer)[0]
+        self._device = self._first.device
         self.dtype = amp_dtype(dtype, device=self._device)
         self.scaler = scaler or torch.amp.GradScaler(self._device.type, enabled=self.dtype is torch.float16)
         self._pending = 0
@@ -91,7 +92,7 @@ class AmpStep:
     @contextmanager
     def autocast(self, *, update: bool | None = None) -> Iterator[None]:
         """The block for the forward pass. `update` overrides the count, as for an epoch's last batch."""
-        device = listed_parameters(self.optimizer)[0].device if not self._pending else self._device
+        device = self._first.device
         if device.type != self._device.type:
             raise ArgumentError(
                 f"the model moved from {self._device} to {device}; make AmpStep after moving it"

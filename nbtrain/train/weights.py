@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbtrain.errors import ArgumentTypeError
 from nbtrain.train.fitting import fit
 from nbtrain.train.formats import WeightsError, read_file
 from nbtrain.train.prefixes import KeyEdit, Prefixes, sample_of
@@ -64,7 +65,7 @@ def read_weights(
 
     weights = read_weights("last.ckpt", only="model.encoder", strip_prefix="model.encoder")
     """
-    return _read(Path(path), KeyEdit(only, ignore, rename, copy, strip_prefix), entry, trust)[0]
+    return _read(path, KeyEdit(only, ignore, rename, copy, strip_prefix), entry, trust)[0]
 
 
 def load_weights(
@@ -88,14 +89,19 @@ def load_weights(
     load_weights(model, "pretrained.safetensors", ignore="head").missing_keys
     """
     require_module(module, "load_weights")
-    weights, left_out = _read(Path(path), KeyEdit(only, ignore, rename, copy, strip_prefix), entry, trust)
+    weights, left_out = _read(path, KeyEdit(only, ignore, rename, copy, strip_prefix), entry, trust)
     matched = fit(module, weights, str(path), strict=strict, left_out=left_out)
     matched.load()
     return LoadedWeights(matched.missing, matched.unexpected, weights.epoch, weights.step)
 
 
-def _read(path: Path, edit: KeyEdit, entry: str | None, trust: bool) -> tuple[Weights, list[str]]:
-    content = read_file(path.expanduser(), trust=trust, skip_settings=True)
+def _read(
+    path: str | os.PathLike[str], edit: KeyEdit, entry: str | None, trust: bool
+) -> tuple[Weights, list[str]]:
+    if not isinstance(path, str | os.PathLike):
+        hint = ", as latest_checkpoint gives when there is none" if path is None else ""
+        raise ArgumentTypeError(f"the path is {path!r:.60}{hint}; pass the path of a file of weights")
+    content = read_file(Path(path).expanduser(), trust=trust, skip_settings=True)
     if isinstance(content, nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping):

@@ -188,6 +188,13 @@ def test_wherever_the_loop_asks_the_value_lands_on_its_own_step(fetching):
     assert {name: steps[-1] for name, (steps, _) in plans(run).items()} == dict.fromkeys(places, 8)
 
 
+def test_it_causes_no_graph_break():
+    schedule = Schedule([0, 1, 4], name="weight")
+    weighted = torch.compile(lambda x, step: x * schedule(step), fullgraph=True, backend="eager")
+    with quiet():
+        assert [weighted(torch.ones(()), step).item() for step in range(6)] == [0, 0.25, 0.5, 0.75, 1, 1]
+
+
 def test_no_plan_where_the_future_is_unknown():
     by_epoch, by_token = Schedule([0, 1, 5.0], name="a"), Schedule([0, 1, 9000], name="b")
     with quiet() as run:

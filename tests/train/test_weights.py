@@ -213,6 +213,14 @@ def test_a_missing_file_a_folder_and_an_archive(path):
         read_weights(path)
 
 
+def test_no_path_and_a_module_with_no_storage(path):
+    with pytest.raises(NbtrainError, match="latest_checkpoint"):
+        read_weights(None)
+    WRITERS["torch"](net(), path)
+    with pytest.raises(NbtrainError, match="to_empty"):
+        load_weights(net().to("meta"), path)
+
+
 def test_a_missing_extra_says_how_to_install_it(path, monkeypatch):
     WRITERS["safetensors"](net(), path)
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
