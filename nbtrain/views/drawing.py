@@ -173,6 +173,12 @@ def _draw_lines(axes: Axes, panel: Panel) -> dict[str, Any]:
             if x is not None:
                 axes.vlines(x, 0, 1, LIGHT.critical, transform=axes.get_xaxis_transform(), alpha=0.4, lw=0.7)
                 marks[label] = _mark(axes, x, 1, marker, LIGHT.critical)
+    if panel.ceiling is not None:
+        floor = axes.dataLim.y0
+        top = panel.ceiling + (0.08 * (panel.ceiling - floor) or abs(panel.ceiling) or 1)
+        axes.set_ylim(floor - (top - panel.ceiling), top)
+        for points in filter(None, (line.points for line in panel.lines)):
+            _mark(axes, points.x[points.y > top], 1, "^", LIGHT.muted)
     if not panel.noisy and lowest >= 0:
         axes.set_ylim(0, max(axes.dataLim.y1, 0) * 1.08 or 1)
     return {**(keys if len(keys) > 1 or panel.timed else {}), **marks}

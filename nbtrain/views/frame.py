@@ -25,6 +25,7 @@ _FEWEST_POINTS = 8
 # Step times jitter, and a stack of jagged areas cannot be read.
 _STACK_POINTS = 96
 _PLANNED_POINTS = 200
+_BLOWN_UP = 20.0
 
 
 @dataclass
@@ -116,6 +117,8 @@ class _Framer:
                 panel.source = state.get("memory_source")
             elif panel.key == "0:grad_norm" and math.isfinite(state.get("clip_norm", math.inf)):
                 panel.threshold = float(state["clip_norm"])
+            if panel.skips:
+                panel.ceiling = _ceiling(lines)
             for name, line in {key.name: line for key, line in zip(keys, lines, strict=True)}.items():
                 if name in schedules and steps.span:
                     lines += _future(line, schedules[name], steps.span[1], state.get("total_steps"))
@@ -149,6 +152,18 @@ class _Framer:
 
 def _scaled(points: int, detail: float) -> int:
     return max(int(points * detail), _FEWEST_POINTS)
+
+
+def _ceiling(lines: list[Line]) -> float | None:
+    """The highest ordinary value, if a few are far above both the start and the rest, as in a divergence."""
+    curves = [line.points.y for line in lines if line.points is not None and len(line.points.y)]
+    if not curves:
+        return None
+    values, start = np.concatenate(curves), max(abs(float(curve[0])) for curve in curves)
+    if not float(values.max()) > _BLOWN_UP * start:
+        return None
+    limit = _BLOWN_UP * max(start, float(np.quantile(np.abs(values), 0.9, method="lower")))
+    return float(values[values <= limit].max()) if 0 < limit < float(values.max()) else None
 
 
 def _part(line: Line) -> Line | None:

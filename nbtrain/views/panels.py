@@ -61,6 +61,7 @@ class Panel:
     noisy: bool = False  # smoothing applies
     skips: bool = False  # skipped steps are marked
     threshold: float | None = None
+    ceiling: float | None = None  # values above it get an arrow, instead of flattening the rest
     source: str | None = None
 
 

@@ -99,3 +99,12 @@ def test_text_colours_are_readable_on_their_background(theme):
     for colour in (theme.text, theme.muted, theme.accent, theme.good, theme.warning, theme.critical):
         darker, lighter = sorted((luminance(colour), luminance(theme.background)))
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5
+
+
+def test_a_divergence_does_not_flatten_the_picture_of_the_steps_before_it():
+    def top(loss):
+        return plot_record(make_record(len(loss), columns={"loss": loss})).axes[0].get_ylim()[1]
+
+    assert 4 < top([*np.linspace(4, 2, 60), 1e4, 1e30]) < 5
+    assert top([4.0, *np.full(60, 1e-3)]) > 4, "a loss that falls at once keeps its start"
+    assert top(np.repeat([1.0, 100.0], 30)) > 100, "and a lasting change is no outlier"

@@ -51,11 +51,15 @@ export class Chart extends Plot {
   lineData() {
     const tables = this.lines.map((line) => {
       const raw = line.smoothed ? line.y : [];
-      const columns = line.shown ? [line.high ?? raw, line.low ?? raw, line.drawn] : [[], [], []];
+      const columns = line.shown ? [line.high ?? raw, line.low ?? [], line.drawn] : [[], [], []];
       return [Array.from(line.x), ...columns.map((values) => Array.from(line.x, (_, i) => (i < values.length ? this.scaled(values[i]) : null)))];
     });
     const seen = tables.flatMap(([x, ...columns]) => columns.flatMap((values) => valuesWithin(x, values, this.xRange)));
     let [min, max] = seen.length ? [quantile(seen, 0), quantile(seen, 1)] : [0, 1];
+    const { ceiling } = this.panel;
+    const capped = ceiling != null && !this.log && min < ceiling && ceiling < max;
+    if (capped) max = ceiling;
+    this.above = capped ? tables.flatMap(([x, , , y]) => x.filter((_, index) => y[index] > ceiling)) : [];
     const threshold = this.panel.threshold == null ? null : this.scaled(this.panel.threshold);
     // A threshold far above every value would flatten the line; the legend still gives it.
     if (threshold != null && threshold <= (this.log ? max + 2 : max * 4)) [min, max] = [Math.min(min, threshold), Math.max(max, threshold)];
@@ -88,9 +92,10 @@ export class Chart extends Plot {
     const limit = Math.min(highest * 1.07, Math.max(quantile(usual, 0.93) * 1.35, quantile(usual, 0.5) * 1.7)) || highest || 1;
     this.yRange = [0, limit];
     this.above = Array.from(total.x).filter((_, index) => top[index] > limit);
-    const columns = [top, ...levels.reverse()];
-    if (total.x.length !== 1) return [Array.from(total.x), ...columns];
-    return [[total.x[0] - 0.5, total.x[0] + 0.5], ...columns.map(([value]) => [value, value])];
+    // A point sits in the middle of its bucket, so the outer ones are drawn on to the ends of the run.
+    const [first, last] = this.board.frame.span;
+    const padded = (values) => [values[0], ...values, values.at(-1)];
+    return [[first - 0.5, ...total.x, last + 0.5], ...[top, ...levels.reverse()].map(padded)];
   }
 
   stackOptions() {
@@ -129,9 +134,8 @@ export class Chart extends Plot {
     const { board, panel } = this;
     plot.ctx.save();
     plot.ctx.setLineDash([]);
-    if (panel.stacked) markAbove(plot, this.above, board.colour("muted"));
+    markAbove(plot, this.above, board.colour("muted"));
     if (panel.threshold != null) markLevel(plot, this.scaled(panel.threshold) ?? NaN, board.colour("warning"));
-    if (panel.skips) markSkipped(plot, board.frame.skipped, board.colour("warning"));
     for (const line of this.lines.filter((line) => line.shown && !line.planned && !panel.stacked)) {
       const few = panel.noisy && valuesWithin(line.x, line.y, this.xRange).length <= FEW_POINTS;
       const from = few ? 0 : board.running || line.x.length === 1 ? -1 : line.x.length;
@@ -139,6 +143,7 @@ export class Chart extends Plot {
       for (const edge of [line.high, line.low]) if (edge && panel.noisy) this.markSpikes(plot, line, edge);
       for (const kind in BROKEN) markBroken(plot, line[kind], kind, board.colour("critical"));
     }
+    if (panel.skips) markSkipped(plot, board.frame.skipped, board.colour("warning"));
     plot.ctx.restore();
   }
 
