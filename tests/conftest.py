@@ -5,7 +5,7 @@ import torch
 
 from tests.footprint import footprint
 
-pytest_plugins = ["tests.kernels"]
+pytest_plugins = ["tests.clones", "tests.kernels"]
 
 
 def pytest_collection_modifyitems(items):

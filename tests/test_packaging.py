@@ -1,45 +1,18 @@
 """Wheels, sdists and editable installs hold the chart library, with no Node on the PATH."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
+from tests.clones import ROOT, VENDOR
+
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
 
-ROOT = Path(__file__).parents[1]
-VENDOR = "nbtrain/views/static/vendor"
 NEEDED = [f"{VENDOR}/{name}" for name in ("uPlot.iife.min.js", "uPlot.min.css", "uPlot.LICENSE")]
-
-
-@pytest.fixture
-def clone(tmp_path):
-    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
-    assert not (tmp_path / "clone" / VENDOR).exists()
-    return tmp_path / "clone"
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Runs this Python with a PATH that holds a shell and nothing else."""
-    tools = tmp_path / "tools"
-    tools.mkdir()
-    (tools / "sh").symlink_to(shutil.which("sh"))
-
-    def run(*arguments, cwd=tmp_path, **variables):
-        environment = {**os.environ, "PATH": str(tools), **variables}
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return run
 
 
 def test_a_wheel_from_a_clean_clone_draws_charts(clone, python, tmp_path):

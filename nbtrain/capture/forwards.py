@@ -101,7 +101,7 @@ class ForwardProbe(Probe):
         recorder.boundaries.before_forward(key, module.training, graph, line)
         stretch = recorder.stretch
         if not stretch.fetches and key is not None and (stretch.inputs is None or (graph and self._unsure)):
-            # A pass with no graph may be validation, so the size of the next one that trains replaces its own.
+            # A pass with no graph may be validation, so the next one that trains corrects its size.
             stretch.inputs, self._unsure = batch_length(args or kwargs), not graph
         recorder.switch(FORWARD, line)
         for listener in self.on_begin if key is not None else ():

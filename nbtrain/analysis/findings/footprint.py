@@ -136,7 +136,7 @@ def _oversize_advice(error: str, room: float | None) -> str | None:
     if not room or size <= room:
         return None
     return (
-        f"One tensor alone needed {format_bytes(size)}, of the {format_bytes(room)} that there are. Check the "
+        f"One tensor alone needed {format_bytes(size)}, and there are only {format_bytes(room)}. Check the "
         "shapes on the failing line: (N, 1) and (N,) broadcast to (N, N). If they are right, work in chunks."
     )
 
