@@ -1,4 +1,4 @@
-"""What follows from the deep dives' measurements: their cost, the rate of arithmetic, the parts of the peak."""
+"""What follows from the deep dives: their cost, the rate of arithmetic, the parts of the peak."""
 
 from __future__ import annotations
 

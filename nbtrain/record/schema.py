@@ -120,6 +120,8 @@ TABLES: dict[str, Columns] = {
         "code": "text",
         # Without it, the line ran outside the measured steps, and its figures are totals.
         "in_step": "flag",
+        # It ran between the dive's turns, so its host time is an estimate and it has no other figure.
+        "sampled": "flag",
         **_floats("calls", "host_ms", "self_host_ms", "device_ms", "self_device_ms"),
         **_floats("peak_increase_bytes", "net_bytes"),
     },

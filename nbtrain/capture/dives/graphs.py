@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ from nbtrain.capture.dives.storages import Block, block_of, dense_parts
 T = TypeVar("T")
 # Before torch 2.7 a saved tensor can only be read by unpacking it, which would run a checkpoint's hooks.
 READS_RAW = hasattr(torch._C._autograd.SavedTensor, "data")
-sequence_number = torch.autograd._get_sequence_nr
+sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
 class History(Generic[T]):
@@ -67,7 +67,8 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def saved_by(node: Any) -> Iterator[object]:
-    for name in _saved_names(type(node)):
+    kind: type = type(node)
+    for name in _saved_names(kind):
         # They were freed by an earlier pass, or changed in place; backward will say so if it matters.
         with contextlib.suppress(RuntimeError):
             if READS_RAW:

@@ -35,8 +35,32 @@ class Operator(Generic[L]):
     kernels: list[tuple[str, float]] = field(default_factory=list)  # name and milliseconds
 
 
-def profiler_is_taken() -> bool:
-    return bool(_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+class Rival:
+    """Watches for a profiler of the user's, and stops our recordings before it starts.
+
+    One with a schedule comes and goes, so once one has been seen, torch's profiler is left to it.
+    """
+
+    def __init__(self, probe: Probe) -> None:
+        self._seen = False
+        owner = torch.autograd.profiler
+        for name in ("_prepare_profiler", "_enable_profiler"):
+            probe.patch(owner, name, self._giving_way(getattr(owner, name)))
+
+    @property
+    def has_profiler(self) -> bool:
+        self._seen |= torch.autograd.profiler._is_profiler_enabled
+        return bool(self._seen or _autograd._profiler_enabled())
+
+    def _giving_way(self, start: Callable[..., Any]) -> Callable[..., Any]:
+        def start_theirs(*args: Any, **kwargs: Any) -> Any:
+            self._seen = True
+            for recording in list(_running):
+                recording.displaced = True
+                recording.stop()
+            return start(*args, **kwargs)
+
+        return start_theirs
 
 
 class Recording(Generic[L]):
@@ -49,7 +73,7 @@ class Recording(Generic[L]):
         self._result: Any = None
         self._thread = get_ident()
 
-    def start(self, probe: Probe, *, kernels: bool = False, shapes: bool = False) -> None:
+    def start(self, *, kernels: bool = False, shapes: bool = False) -> None:
         api = torch._C._profiler
         config = api.ProfilerConfig(
             api.ProfilerState.KINETO, shapes, False, False, False, False, api._ExperimentalConfig()
@@ -63,10 +87,6 @@ class Recording(Generic[L]):
             _autograd._enable_profiler(config, activities, scopes)
         self.on = True
         _running.add(self)
-        probe.undo(self.stop)
-        for name in ("_prepare_profiler", "_enable_profiler"):
-            owner = torch.autograd.profiler
-            probe.patch(owner, name, self._giving_way(getattr(owner, name)))
 
     def stop(self) -> None:
         if self.on and self._thread == get_ident():
@@ -87,18 +107,10 @@ class Recording(Generic[L]):
         result, self._result = self._result, None
         return [] if result is None else read_events(result.events(), self._labels)
 
-    def _giving_way(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        def start_theirs(*args: Any, **kwargs: Any) -> Any:
-            if self.on:
-                self.displaced = True
-                self.stop()
-            return start(*args, **kwargs)
-
-        return start_theirs
-
 
 def read_events(events: Iterable[Any], labels: Sequence[L | None]) -> list[Operator[L]]:
-    marks, calls, kernels = [], [], []
+    marks, kernels = [], []
+    calls: list[tuple[int, int, int, str, Any]] = []
     launches: dict[int, int] = {}  # the times of calls into CUDA, whose ids are those of their kernels
     for event in events:
         name = event.name()

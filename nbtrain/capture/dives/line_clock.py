@@ -11,7 +11,7 @@ from typing import Any
 
 from nbtrain.capture.dives.dive import Dive, Turn
 from nbtrain.capture.dives.ledger import MOST_TIMED, Entry, Ledger, Tally, sum_known
-from nbtrain.capture.dives.listings import statement_starts
+from nbtrain.capture.dives.listings import Statements
 from nbtrain.capture.dives.tracing import Tracer
 from nbtrain.capture.sources import Line
 from nbtrain.capture.stretch import OVERHEAD
@@ -50,13 +50,14 @@ class LineClock:
         dive: Dive[Any],
         turn: Turn,
         wants: Callable[[str], bool],
-        starts: dict[str, dict[int, int]],
+        starts: Statements,
         *,
         detailed: bool,
         before_line: Callable[[], None] | None = None,
     ) -> None:
         self.ledger = Ledger(dive.recorder, turn, on_device=detailed)
         self.tracer = Tracer(self)
+        self.taken_over = False  # by a debugger
         self._dive, self._recorder, self._wants, self._starts = dive, dive.recorder, wants, starts
         self._detailed, self._before_line = detailed, before_line
         self._stack: list[_Frame] = []
@@ -76,8 +77,7 @@ class LineClock:
         self.tracer.start()
 
     def stop(self) -> None:
-        if not self.tracer.stop():
-            self._dive.remark("A debugger or another tool took over Python's tracing, so lines are missing.")
+        self.taken_over |= not self.tracer.stop()
         try:
             if self._dive.on:
                 self.ledger.pause()
@@ -88,6 +88,11 @@ class LineClock:
             watch, self._watch, self._stack = self._watch, None, []
             if watch is not None:
                 watch.close()
+
+    def remarks(self) -> list[str]:
+        if self._lines_left < 0:
+            return [f"Tracing stopped after {_MOST_LINES:,} lines had run, so later ones are missing."]
+        return ["Another tool took over Python's tracing, so lines are missing."] if self.taken_over else []
 
     def wants(self, filename: str) -> bool:
         try:
@@ -100,8 +105,6 @@ class LineClock:
         try:
             self.ledger.pause()
             filename, stack = frame.f_code.co_filename, self._stack
-            if filename not in self._starts:
-                self._starts[filename] = statement_starts(filename)
             stack.append(_Frame(stack[-1].entry if stack else self.ledger.root, self._starts[filename]))
             if running:
                 self._begin_line(stack[-1], frame, counts=False)
@@ -114,9 +117,6 @@ class LineClock:
             top, number = self._stack[-1], frame.f_lineno
             self._lines_left -= 1
             if self._lines_left < 0:
-                self._dive.remark(
-                    f"It stopped after {_MOST_LINES:,} lines had run, so later ones are missing."
-                )
                 self.stop()
             elif top.starts.get(number, number) != top.line:
                 self.ledger.pause()
@@ -140,9 +140,11 @@ class LineClock:
         except Exception as error:
             self._fail(error)
 
-    def totals(self, pages: Collection[int]) -> dict[Line, LineTotals]:
-        """Each line's figures over these pages of the turn."""
-        totals: dict[Line, LineTotals] = defaultdict(LineTotals)
+    def totals(
+        self, pages: Collection[int], into: dict[Line, LineTotals] | None = None
+    ) -> dict[Line, LineTotals]:
+        """Each line's figures over these pages of the turn, added to the `defaultdict` `into` if given."""
+        totals = defaultdict(LineTotals) if into is None else into
         for entry in self.ledger.root.below():
             if not (tallies := entry.on(pages)):
                 continue

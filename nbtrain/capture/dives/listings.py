@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from nbtrain.capture.sources import is_plumbing, label_of
+from nbtrain.capture.sources import Line, is_plumbing, label_of
 
 _LIBRARIES = (
     *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib", "purelib", "platlib")),
@@ -47,9 +47,24 @@ def statement_starts(filename: str) -> dict[int, int]:
         for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
             if isinstance(node, ast.stmt) and not isinstance(node, ast.Match):
                 body = getattr(node, "body", None)
-                last = body[0].lineno - 1 if body else node.end_lineno or 0
+                last = _first_line(body[0]) - 1 if body else node.end_lineno or 0
                 starts.update(dict.fromkeys(range(node.lineno + 1, last + 1), node.lineno))
     return starts
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
+class Statements(dict[str, dict[int, int]]):
+    """`statement_starts` for each file, read when it is first asked for."""
+
+    def __missing__(self, filename: str) -> dict[int, int]:
+        starts = self[filename] = statement_starts(filename)
+        return starts
+
+    def first(self, line: Line) -> Line:
+        return line[0], self[line[0]].get(line[1], line[1])
 
 
 def distinct_labels(filenames: Iterable[str]) -> dict[str, str]:

@@ -55,11 +55,13 @@ class ModuleClock:
     def enter(self, module: nn.Module, compiled: bool) -> Place | None:
         """Returns what `leave` needs, or None if this call is not followed."""
         recorder, outer = self._recorder, self._place
-        repeated = self._depth > 0
+        repeated = self._depth > 0 and torch._C._current_graph_task_id() >= 0
         if not self.on or not (repeated or (recorder.phase == FORWARD and recorder.thread == get_ident())):
             return None
-        self.ledger.pause()
         caller = outer[0] or self.ledger.root
+        if caller.key is not None and caller.key.compiled and not repeated:
+            return None
+        self.ledger.pause()
         named = self._names.of(module, caller.key)
         named.compiled |= compiled
         if named is caller.key:  # inside its own wrapper
@@ -142,7 +144,7 @@ class ModuleClock:
             # Queued first, it runs before DDP's wait for the other ranks, which is no module's time.
             self._queued = True
             done = self._dive.guarded(self._after_last_node)
-            torch.autograd.Variable._execution_engine.queue_callback(done)  # type: ignore[attr-defined]
+            torch.autograd.Variable._execution_engine.queue_callback(done)
         if self._place != (owner, BACK, False):
             self.ledger.pause()
             self._go((owner, BACK, False))

@@ -16,7 +16,7 @@ from nbtrain.capture.compiling import set_dynamo, uncompiled
 from nbtrain.capture.dives import graphs
 from nbtrain.capture.dives.dive import Dive, Turn
 from nbtrain.capture.dives.flops import count_flops
-from nbtrain.capture.dives.kineto import profiler_is_taken
+from nbtrain.capture.dives.kineto import Rival
 from nbtrain.capture.dives.ledger import Entry, sum_known
 from nbtrain.capture.dives.module_clock import BACK, FORTH, ModuleClock
 from nbtrain.capture.dives.module_names import ModuleNames, Named
@@ -43,6 +43,7 @@ class ModuleDive(Dive[ModuleClock]):
 
     def install(self) -> None:
         super().install()
+        self._rival = Rival(self)
         self.patch(self._forward, "inside", self._call)
         self.recorder.probes[UpdateProbe].on_end.append(self.guarded(self._after_update))
 
@@ -51,10 +52,11 @@ class ModuleDive(Dive[ModuleClock]):
         self.patch(self._forward, "deep", True)
         self._follow_backward(clock)
         self._follow_checkpoints(clock)
-        if turn.length == 1 and not profiler_is_taken():
+        if turn.length == 1 and not self._rival.has_profiler:
             self._counts.append((turn, clock))
             self.undo(lambda: self._count_flops(turn, clock) if turn.steady and self.on else None)
-            clock.recording.start(self, shapes=True)
+            self.undo(clock.recording.stop)
+            clock.recording.start(shapes=True)
             self.follow_phases(clock.on_phase)
             clock.on_phase(self.recorder.phase)
         return clock
@@ -188,7 +190,7 @@ def _rows(turn: Turn, clock: ModuleClock, flops: dict[Named | None, float] | Non
     for entry in (*root.below(), root):
         for side, column in ((FORTH, "forward_ms"), (BACK, "backward_ms")):
             if tallies := entry.on(turn.counted, side):
-                parents.setdefault(entry.key, entry.parent and entry.parent.key)
+                parents.setdefault(entry.key, entry.parent.key if entry.parent else None)
                 host = sum(tally.host for tally in tallies)
                 ms = sum_known([0.0, *(tally.device_ms for tally in tallies)]) if on_card else host
                 calls = sum(tally.calls for tally in tallies)
@@ -216,7 +218,9 @@ def _rows(turn: Turn, clock: ModuleClock, flops: dict[Named | None, float] | Non
         if named is None:
             inside = [key for key, above in parents.items() if key is not None and above is None]
             row |= dict.fromkeys(("calls", "forward_ms", "self_forward_ms"), math.nan)
-            row["flops"] = math.nan if flops is None else max(flops[None] - sum(map(flops.get, inside)), 0)
+            row["flops"] = (
+                math.nan if flops is None else max(flops[None] - sum(flops[key] for key in inside), 0)
+            )
         else:
             row |= {"type": named.type, "parameters": named.parameters}
             row["flops"] = math.nan if flops is None else flops[named]

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from nbtrain import devices
+from nbtrain.capture.backwards import BackwardProbe
 from nbtrain.capture.dives.dive import Dive, Turn
-from nbtrain.capture.dives.kineto import Operator, Recording, profiler_is_taken
+from nbtrain.capture.dives.kineto import Operator, Recording, Rival
 from nbtrain.capture.stretch import OVERHEAD
 from nbtrain.record.schema import PHASES
 
@@ -40,17 +41,25 @@ class OpDive(Dive[_Ops]):
     name = option = "ops"
     plan = (3,)
 
+    def install(self) -> None:
+        super().install()
+        self._rival = Rival(self)
+
     def begin(self, turn: Turn) -> _Ops | None:
-        if profiler_is_taken():
+        if self._rival.has_profiler:
             self.info["missing"] = _TAKEN
             return None
         cuda = torch.profiler.ProfilerActivity.CUDA
         ops = _Ops(turn, devices.cuda_started() and cuda in torch.profiler.supported_activities())
         self.undo(lambda: self._digest(ops) if turn.steady and self.on else None)
-        ops.recording.start(self, kernels=ops.kernels)
+        self.undo(ops.recording.stop)
+        ops.recording.start(kernels=ops.kernels)
         self.follow_phases(lambda _: self._label(ops))
         for name in ("enter", "exit"):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
+        # nbtrain reads the loss once backward has begun.
+        backward = self.recorder.probes[BackwardProbe]
+        self.wrap(backward, "_note_loss", lambda *_: self._look_away(ops), lambda *_: self._label(ops))
         self._label(ops)
         return ops
 
@@ -92,6 +101,10 @@ class OpDive(Dive[_Ops]):
         if not ops.paused and recorder.thread == get_ident():
             own = recorder.phase == OVERHEAD
             ops.recording.label(None if own else (ops.turn.page, recorder.phase, recorder.regions.path))
+
+    def _look_away(self, ops: _Ops) -> bool:
+        ops.recording.label(None)
+        return True
 
     def _digest(self, ops: _Ops) -> list[dict[str, Any]]:
         """It takes a while, so a steady turn does it at once, inside a step that is slowed anyway."""

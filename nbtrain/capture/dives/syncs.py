@@ -39,7 +39,7 @@ class SyncDive(Dive[_Syncs]):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self._starts: dict[str, dict[int, int]] = {}
+        self._starts = listings.Statements()
         self._libraries: set[str] = set()  # files in which a sync was seen, so their lines are timed too
 
     def begin(self, turn: Turn) -> _Syncs | None:
@@ -66,10 +66,11 @@ class SyncDive(Dive[_Syncs]):
 
     def write(self, turn: Turn, data: _Syncs) -> None:
         self.info["own_ms"] = data.clock.ledger.own_ms
+        self.info["remarks"] = data.clock.remarks()
         calls: Counter[Line] = Counter()
         for (page, line), count in data.counts.items():
             if page in turn.counted:
-                calls[line[0], self._starts.get(line[0], {}).get(line[1], line[1])] += count
+                calls[self._starts.first(line)] += count
         times = data.clock.totals(turn.counted)
         self.publish(
             {
@@ -118,7 +119,8 @@ class SyncDive(Dive[_Syncs]):
 
         def remove_filter() -> None:
             # The turn may have begun or ended inside a `catch_warnings` block, which swaps the list.
-            for each in (filters, warnings.filters):
+            current: Any = warnings.filters
+            for each in (filters, current):
                 with contextlib.suppress(ValueError):
                     each.remove(ours)
 

@@ -64,7 +64,7 @@ class Tracer:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.on = False
-        self.theirs: Trace | None = None
+        self.theirs: Any = None  # the thread's trace function from the other tool
         self.wanted: dict[str, bool] = {}
         self._ours: Trace = self._on_call
 
@@ -84,11 +84,15 @@ class Tracer:
         ours = sys.gettrace() is self._ours
         if ours:
             sys.settrace(self.theirs)
-        for frame in _stack():
+        frames = _stack()
+        # When a trace function returns, the copy is written back to the variables.
+        copies = sys.version_info < (3, 11) and ours and self.theirs is None
+        copies = copies and not any(frame.f_code in _CALLBACKS for frame in frames)
+        for frame in frames:
             followed = frame.f_trace
             if isinstance(followed, _Followed) and followed.tracer is self:
                 frame.f_trace = followed.theirs
-                if sys.version_info < (3, 11) and ours and self.theirs is None:
+                if copies:
                     _drop_snapshot(frame)
         return ours or not was_on
 
@@ -138,9 +142,13 @@ def _stack() -> list[FrameType]:
 def _drop_snapshot(frame: FrameType) -> None:
     """Python 3.10 copies a traced function's variables into a dict, which would keep its tensors alive."""
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        frame.f_locals.clear()
+        copy = frame.f_locals
+        if sys.getrefcount(copy) <= 3:  # or the user's code holds it too, from `locals()`
+            for name in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+                copy.pop(name, None)
 
 
+_CALLBACKS = (_Followed.__call__.__code__, Tracer._on_call.__code__)
 _running: set[Tracer] = set()
 
 

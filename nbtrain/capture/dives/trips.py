@@ -22,6 +22,7 @@ class Trips:
         self.revised = False  # the rule has just changed, so the earlier trips were not steps
         self.steps = 0  # those that the stretch completed
         self.evaluates = False  # it is a batch of validation in a run that trains
+        self.strays = 0  # batches in a row that did not train, in a run that does
         self.looping = False  # a trip has ended where an earlier one began
         self._lines: set[Line] = set()
         self._updates: Counter[int] = Counter()
@@ -35,6 +36,10 @@ class Trips:
         trains = self._boundaries.shown >= BACKWARD
         self.evaluates = trains and bool(stretch.forwards) and stretch.cold and not stretch.trains
         self.steps = self._count(stretch)
+        if stretch.trains or self.steps:
+            self.strays = 0
+        elif trains and (stretch.forwards or stretch.fetches) and not stretch.unfinished:
+            self.strays += 1
         if not self.looping:
             self.looping = bool(self.steps) and (explicit or line in self._lines)
             self._lines.add(line)

@@ -101,11 +101,11 @@ class Turns(Probe):
             return
         dive = wish.dive
         turn = self._book(dive, stretch)
-        self._batches += trips.evaluates or self._draining
+        self._batches += self._draining
         done = trips.looping and turn.steps >= turn.length
-        if not self._draining and (done or self._batches >= _PATIENCE):
+        if not self._draining and (done or trips.strays >= _PATIENCE):
             self._pause()
-            self._draining, self._batches = True, 0
+            self._draining = True
         drained = self._draining and (self._batches >= _PATIENCE or dive.guarded(dive.may_end)(dive.data))
         if drained or not dive.on:
             self._end()

@@ -47,7 +47,9 @@ def lines(subject: Subject) -> Section | None:
     hidden = sum(line not in shown.get(label, ()) for label, line in rows)
     about = [
         "Time includes all that a line calls; its share and bar leave out what other lines account for.",
-        'Lines marked "once" ran outside those steps, and show totals.' if figures.mixed else "",
+        'Lines marked "in all" or "sampled" ran outside those steps, and show totals.'
+        if figures.mixed
+        else "",
         "Peak is the most that memory rose on the line, and kept is what stayed." if figures.memory else "",
         f"{hidden:,} cheaper lines are in run.lines." if hidden else "",
     ]
@@ -79,7 +81,7 @@ class _Figures:
     def line(self, number: int, code: str, at: int) -> SourceLine:
         table, main = self._table, bool(self.main[at])
         runs = format_calls(table["calls"][at])
-        figures = [runs if main else "once" if runs == "1" else f"once, {runs}×"]
+        figures = ["sampled" if table["sampled"][at] else runs if main else f"{runs} in all"]
         figures += [format_ms(table[name][at]) for name in ["device_ms"] * self._on_card + ["host_ms"]]
         figures.append(
             format_share(self.own[at], self.whole) if main and self.own[at] >= self.whole / 200 else ""

@@ -30,6 +30,7 @@ from nbtrain.views.report.wording import clip, format_large, format_share, joine
 _MOST_ROWS = 40
 # Each takes the colour of the phase that makes it.
 _COLOURS = {
+    "weights": "data",
     "activations": "forward",
     "gradients": "backward",
     "optimizer state": "optimizer",
@@ -157,8 +158,9 @@ def peak(subject: Subject) -> Section | None:
     if "the rest" in sizes:
         blocks.append(Prose("The rest is temporary results, workspaces and other tensors."))
     if process:
-        rest = f"The other {format_bytes(process)} of the process's peak are Python, its libraries and other data."
-        blocks.append(Prose(rest))
+        blocks.append(
+            Prose(f"The peak's other {format_bytes(process)} are Python, libraries and other data.")
+        )
     when = _MOMENTS[moment] if "gradients" in held else ""
     source = subject.memory_source if "the rest" in sizes else "tensor bytes"
     return Section("Parts of the peak", blocks, joined(subject.which, when, source))
