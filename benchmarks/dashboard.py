@@ -165,7 +165,7 @@ def measure() -> list[Result]:
             100 * (live / bare - 1),
             2,
             "%",
-            f"{(live - bare) * 1e3:.2f} ms on {bare * 1e3:.1f} ms; {(blind - bare) * 1e3:.2f} ms with no view",
+            f"{(live - bare) * 1e3:.2f} ms on {bare * 1e3:.1f}; {(blind - bare) * 1e3:.2f} ms with no view",
         ),
         Result("Largest saved report", report_bytes() / 1e3, 300, " kB", "10⁶ steps; 200 names; 8 ranks"),
     ]

@@ -90,7 +90,7 @@ class Buckets:
     def totals(self, series: Sequence[int], limit: int) -> tuple[Array, Array, Array]:
         """Series by bucket: the sum of the finite values, their count, and whether any was not finite."""
         sums, minima = self._select(series, limit)
-        return sums[_TOTAL], sums[_COUNT], np.isfinite(minima[_FIRST_NAN:]).any(0)
+        return sums[_TOTAL], sums[_COUNT], np.isfinite(minima[_FIRST_NAN:].min(0))
 
     def _select(self, series: Sequence[int], limit: int) -> tuple[Array, Array]:
         rows = np.asarray(series, np.intp)

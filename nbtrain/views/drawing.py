@@ -92,7 +92,7 @@ def _add_axes(figure: Figure, left: float, bottom: float, width: float, height: 
 
 def _title(axes: Axes, title: str, source: str | None = None) -> None:
     # A given `y` spares matplotlib its search for a free place.
-    axes.set_title(_short(title, 34), loc="left", fontsize=9, fontweight="bold", y=1.0, pad=6)
+    axes.set_title(_short(title, 28), loc="left", fontsize=9, fontweight="bold", y=1.0, pad=6)
     if source:
         axes.text(1, 1.075, source, transform=axes.transAxes, ha="right", fontsize=6.5, color=LIGHT.muted)
 

@@ -1,0 +1,246 @@
+"""The dashboard in a real JupyterLab, from its first frame to the saved file."""
+
+import re
+import subprocess
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from nbtrain.views.palette import DARK, LIGHT
+from tests.browser.pages import Board
+from tests.browser.server import PYTHON
+
+pytestmark = pytest.mark.browser
+
+HOSTILE = "</script><img src=x onerror=window.hacked=1>"
+SETUP = f"""\
+%reload_ext nbtrain
+import itertools, os, time, torch, nbtrain
+from tqdm import tqdm
+HOSTILE = {HOSTILE!r}
+def until_stopped():
+    return itertools.takewhile(lambda _: not os.path.exists("stop"), itertools.count())
+def train(steps, model=None):
+    model = model or torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in steps:
+        (model(torch.randn(16, 8)) - 3).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        nbtrain.log({{HOSTILE: step}})
+        time.sleep(0.02)"""
+TRAIN = "%%gputime\ntrain(until_stopped())"
+
+
+def training(open_notebook, cell=TRAIN, *more, **options):
+    notebook = open_notebook(SETUP, cell, *more, **options)
+    notebook.run(0)
+    notebook.start(1)
+    return notebook
+
+
+def live_board(notebook, index=1):
+    return Board(notebook.outputs(index).locator(".nbd-widget"))
+
+
+def report_of(notebook, index=1):
+    return notebook.outputs(index).locator(".nbt-report:visible")
+
+
+def test_charts_advance_and_answer_the_pointer_while_the_cell_is_busy(open_notebook):
+    notebook = training(open_notebook)
+    board = live_board(notebook)
+    board.wait_past(60)
+    drawn, last = board.pixels(), board.range()[1]
+    board.wait_past(last)
+    assert (board.pixels() != drawn).any()
+    assert board.painted(LIGHT.series[0]).any()
+    expect(board.card("Gradients by layer")).to_be_visible()
+    assert {"Loss", "Gradient norm", "Learning rate", "Step time", "Peak memory"} <= set(board.titles())
+    expect(board.node.locator("[data-stat=rate]")).to_contain_text("steps/s")
+    # The snapshot has charts of its own by now, but the widget hides it.
+    expect(notebook.outputs(1).locator("[data-nbtrain-snapshot] .nbd-board")).to_have_count(1)
+    expect(notebook.outputs(1).locator(".nbd-board:visible")).to_have_count(1)
+
+    board.drag("Loss", 0.2, 0.6)
+    zoomed = board.range()
+    assert 0 < zoomed[0] < zoomed[1]
+    assert board.range("Step time") == board.range("Gradients by layer") == zoomed
+    board.hover(HOSTILE, 0.5)
+    step = int(board.tooltip.locator(".nbd-heading").text_content().split()[-1])
+    assert abs(step - sum(zoomed) / 2) <= 2
+    assert abs(float(board.tooltip.locator("b").text_content()) - step) < 1
+    counter = board.node.locator("[data-stat=step]")
+    expect(counter).not_to_have_text(counter.text_content())
+    assert board.range() == zoomed, "new frames keep the zoom"
+    board.node.get_by_role("button", name="Reset zoom").click()
+    assert board.range()[0] == 0
+
+    notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+    try:
+        expect(board.node).to_have_css("background-color", "rgb(21, 24, 29)")
+        board.wait_past(board.range()[1])
+        assert board.painted(DARK.series[0]).any()
+    finally:
+        notebook.command("apputils:change-theme", theme="JupyterLab Light")
+        expect(board.node).to_have_css("background-color", "rgb(255, 255, 255)")
+    assert notebook.is_busy(1)
+    assert notebook.page.evaluate("window.hacked") is None
+
+
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_an_interrupt_leaves_a_report_among_the_users_prints_and_bars(open_notebook, app):
+    cell = (
+        '%%gputime\nprint("before")\ntrain(tqdm(range(80), desc="own bar"))\n'
+        'print("after")\ntrain(until_stopped())'
+    )
+    notebook = training(open_notebook, cell, app=app)
+    live_board(notebook).wait_past(90)
+    notebook.command("notebook:interrupt-kernel")
+    notebook.wait_for(1)
+    expect(report_of(notebook)).to_contain_text("interrupted")
+    assert Board(report_of(notebook)).range()[1] > 90
+    expect(notebook.outputs(1).locator(".nbd-widget")).to_have_count(0)
+    outputs = notebook.save().cells[1].outputs
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert re.search(r"before.*own bar: 100%.*after", printed, re.DOTALL)
+    assert outputs[-1].ename == "KeyboardInterrupt"
+
+
+def test_after_a_reload_the_history_and_the_report_come_back(open_notebook, watch):
+    notebook = training(open_notebook)
+    live_board(notebook).wait_past(60)
+    expect(notebook.outputs(1).locator("[data-nbtrain-snapshot] .nbd-board")).to_have_count(1)
+    notebook.save()
+    notebook.page.reload()
+    notebook.wait_until_open()
+    board = Board(notebook.outputs(1))
+    board.wait_past(10)
+    first, saved = board.range()
+    assert first == 0
+
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("finished")
+    first, last = Board(report_of(notebook)).range()
+    assert first == 0
+    assert last > max(saved, 60)
+    expect(notebook.outputs(1).locator(".nbd-board:visible")).to_have_count(1)
+
+
+def test_the_snapshot_refreshes_where_the_widget_cannot_load(open_notebook, page, watch):
+    page.route("**/anywidget/**", lambda route: route.fulfill(content_type="text/javascript", body=""))
+    notebook = training(open_notebook)
+    board = Board(notebook.outputs(1).locator("[data-nbtrain-snapshot]"))
+    board.wait_past(20)
+    board.wait_past(board.range()[1])
+    board.drag("Loss", 0.2, 0.6)
+    zoomed, counter = board.range(), board.node.locator("[data-stat=step]")
+    expect(counter).not_to_have_text(counter.text_content())
+    assert board.range() == zoomed
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("finished")
+    # JupyterLab's own scripts complain of the module that this test took away.
+    watch.errors[:] = [
+        error for error in watch.errors if not re.search("/static/lab/|/lab/extensions/", error)
+    ]
+
+
+def test_a_loop_that_clears_its_output_still_gets_the_dashboard_and_the_report(open_notebook):
+    cell = (
+        "%%gputime\nfrom IPython.display import clear_output\n"
+        "train(range(70))\nclear_output(wait=True)\nprint('cleared')\ntrain(until_stopped())"
+    )
+    notebook = training(open_notebook, cell)
+    expect(notebook.outputs(1)).to_contain_text("cleared")
+    live_board(notebook).wait_past(75)
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("finished")
+
+
+def test_show_sits_in_a_layout_and_follows_its_run(open_notebook):
+    cell = (
+        "import ipywidgets\nwith nbtrain.profile(live=False, report=False) as run:\n"
+        "    display(ipywidgets.HBox([ipywidgets.Button(description='beside'), run.show()]))\n"
+        "    train(until_stopped())"
+    )
+    notebook = training(open_notebook, cell)
+    board = Board(notebook.outputs(1).locator(".widget-hbox"))
+    board.wait_past(20)
+    assert board.node.bounding_box()["width"] > 500
+    notebook.stop_training()
+    expect(board.node.locator(".nbd-state")).to_contain_text("finished")
+
+
+def test_two_ranks_are_live_in_one_dashboard(open_notebook):
+    notebook = training(open_notebook, "%%ranks 2\ntrain(until_stopped())")
+    board = live_board(notebook)
+    expect(board.card("Ranks").locator(".nbd-rank")).to_have_text(["rank 0", "rank 1"])
+    expect(board.card("Loss").locator(".nbd-key")).to_have_text(["rank 0", "rank 1"])
+    board.wait_past(board.range()[1])
+    assert all(board.painted(colour).any() for colour in LIGHT.series[:2])
+    assert notebook.is_busy(1)
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("2 ranks")
+
+
+def test_a_job_in_the_background_updates_only_its_own_cell(open_notebook):
+    cell = "job = nbtrain.spawn(lambda: train(until_stopped()), 2, wait=False)"
+    notebook = training(open_notebook, cell, "print('meanwhile')")
+    notebook.wait_for(1)
+    notebook.run(2)
+    board = live_board(notebook)
+    board.wait_past(board.range()[1] + 10)
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("finished")
+    assert [output.get("text") for output in notebook.save().cells[2].outputs] == ["meanwhile\n"]
+
+
+def test_the_saved_notebook_shows_its_charts_with_no_kernel(open_notebook, server, page, watch, tmp_path):
+    notebook = training(open_notebook, "%%gputime --live widget\ntrain(range(60))")
+    notebook.wait_for(1)
+    expect(report_of(notebook)).to_be_visible()
+    saved = notebook.save()
+    assert "widget-view" not in nbformat.writes(saved)
+    assert len(nbformat.writes(saved).encode()) < 300_000
+
+    def reopened(name):
+        notebook.command(
+            "docmanager:open", path=name, kernelPreference={"shouldStart": False, "canStart": False}
+        )
+        page.wait_for_function("name => jupyterapp.shell.currentWidget.context?.path === name", arg=name)
+        assert page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session") is None
+        return page.locator(f"[id='{page.evaluate('jupyterapp.shell.currentWidget.id')}']")
+
+    # Trust is a signature of the content, so an exact copy has it and an edited one does not.
+    (server.root / "trusted.ipynb").write_bytes(notebook.path.read_bytes())
+    board = Board(reopened("trusted.ipynb"))
+    assert board.range() == (0, 59)
+    assert board.painted(LIGHT.series[0]).any()
+    assert HOSTILE in board.titles()
+
+    saved.cells[0].source += "\n# from someone else"
+    nbformat.write(saved, server.root / "untrusted.ipynb")
+    panel = reopened("untrusted.ipynb")
+    picture = panel.locator(".jp-OutputArea img:visible")
+    expect(picture).to_have_count(1)
+    page.wait_for_function("image => image.naturalWidth > 500", arg=picture.element_handle())
+    expect(panel.locator(".nbd-board")).to_have_count(0)
+    assert page.evaluate("window.hacked") is None
+    # ipywidgets' own extension logs this for any notebook that is opened without a kernel.
+    watch.errors[:] = [error for error in watch.errors if "null (reading 'kernel')" not in error]
+
+
+def test_nbconvert_runs_a_notebook_and_its_page_has_the_charts(server, page):
+    server.write("batch.ipynb", [SETUP, "%%gputime\ntrain(range(80))"])
+    # The template's own scripts come from a CDN unless they are turned off.
+    offline = [f"--HTMLExporter.{name}_url=" for name in ("require_js", "mathjax", "mermaid_js", "jquery")]
+    command = [PYTHON, "-m", "nbconvert", "--execute", "--to=html", *offline, "batch.ipynb"]
+    subprocess.run(command, cwd=server.root, env=server.environment, check=True, capture_output=True)
+    html = server.root / "batch.html"
+    assert "widget-view" not in html.read_text()
+    page.goto(html.as_uri())
+    board = Board(page)
+    assert board.range() == (0, 79)
+    assert board.painted(LIGHT.series[0]).any()
+    assert page.evaluate("window.hacked") is None
