@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nbtrain.exports import lazy_exports
 from nbtrain.version import __version__
 
 if TYPE_CHECKING:
@@ -94,18 +95,11 @@ __all__ = [
 ]
 
 
+_find, __dir__ = lazy_exports(__name__, _HOMES)
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("distributed", "train"):
-        return importlib.import_module(f"nbtrain.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            value = globals()[name] = getattr(importlib.import_module(f"nbtrain.{home}"), name)
-            return value
-    raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    return importlib.import_module(f"nbtrain.{name}") if name in ("distributed", "train") else _find(name)
 
 
 def load_ipython_extension(shell: Any) -> None:

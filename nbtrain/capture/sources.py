@@ -37,7 +37,7 @@ def calling_line(skip: int = 2) -> Line:
     frame: FrameType | None = sys._getframe(skip)
     while frame is not None:
         filename = frame.f_code.co_filename
-        if not (_is_plumbing.get(filename) or is_plumbing(filename)):
+        if _is_plumbing.get(filename) is False or not is_plumbing(filename):
             return filename, frame.f_lineno or 0
         frame = frame.f_back
     return NOWHERE
