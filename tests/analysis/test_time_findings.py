@@ -104,6 +104,10 @@ def test_slow_steps_blames_the_start_of_epochs(persistent, severity):
     assert ("persistent_workers=True" in finding.advice) != persistent
 
 
+def test_steps_that_nbtrain_itself_slowed_are_not_blamed_on_the_user():
+    assert kinds(make_record(phases={"overhead": np.where(STEP == 77, 2000, 0.1)})) == []
+
+
 def test_slow_steps_notes_heavy_validation():
     finding = top(make_record(eval_ms=1000), "slow_steps", "info")
     assert (finding.evidence["cause"], finding.evidence["steps"]) == ("validation", [49, 99, 149, 199])

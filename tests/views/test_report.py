@@ -277,3 +277,8 @@ def test_a_loop_with_no_model_is_summed_up_by_its_largest_region():
     rank["regions"].add(path="assign", calls=100, total_ms=950.0, self_ms=50.0)
     rank["regions"].add(path="assign/distances", calls=100, total_ms=900.0, self_ms=900.0)
     assert "The largest region is assign/distances, at 90%." in render_text(join_ranks(rank))
+
+
+def test_code_in_a_note_is_set_as_code():
+    page = render_html(make_record(1, state={"notes": ["`--pull model` brings it back."]}))
+    assert ">--pull model</code> brings it back." in page

@@ -40,7 +40,9 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
     if typical is None or window.steady_count < MIN_STEPS:
         return None
     whole = float(window.of_steady("step_ms").sum())
-    excess = window.train_ms - typical
+    # A step in which nbtrain itself was busy, as when it opens the dashboard, is not the user's fault.
+    own = np.nan_to_num(window["overhead_ms"])
+    excess = window.train_ms - typical - (own - (median(own[window.steady]) or 0))
     slow = window.steady & (excess >= max((SLOW_FACTOR - 1) * typical, SLOW_MS)) & ~(window["compiles"] > 0)
     causes = [cause for cause in _explain(window, slow, excess) if cause.lost_ms >= SHARE * whole > 0]
     if (validation := _validation(window)).lost_ms >= VALIDATION_SHARE * whole > 0:
