@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from nbtrain.capture.compiling import set_dynamo, uncompiled
@@ -108,7 +108,7 @@ class Tracer:
         wanted = self.wanted.get(code.co_filename)
         if wanted is None:
             wanted = self.wanted[code.co_filename] = self.listener.wants(code.co_filename)
-        return wanted and code.co_name not in _INLINE
+        return wanted and code.co_name not in _INLINE and not _is_compiled(code)
 
     @uncompiled
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
@@ -122,13 +122,18 @@ class Tracer:
             if self.theirs is not None:
                 theirs = self.theirs(frame, event, arg)
                 self.reclaim()
-            # Under torch.compile the frames are generated code, whose lines mislead.
+            # A compiled function counts whole, also the parts that Dynamo leaves to Python.
             if not self.on or dynamo is not None or not self._wants(frame):
                 return theirs
             self.listener.enter(frame, False)
             return _Followed(self, theirs)
         finally:
             set_dynamo(dynamo)
+
+
+def _is_compiled(code: CodeType) -> bool:
+    """Dynamo's generated code keeps the user's file name, but its line numbers mislead."""
+    return any(name.startswith("__compiled_fn") for name in code.co_names)
 
 
 def _stack() -> list[FrameType]:

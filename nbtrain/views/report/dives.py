@@ -38,8 +38,9 @@ def footing(subject: Subject, dive: str, *sentences: str) -> Prose:
     if steps and not info.get("steady"):
         basis += " That is warm-up: the run was too short to measure a steady step."
     if cost.slowdown is not None:
+        slower = f"took {cost.slowdown:.2f}×" if cost.slowdown >= 1.005 else "was no slower than"
         price = (
-            f"Cost: a measured step took {cost.slowdown:.2f}× the typical one, and the dive added "
+            f"Cost: a measured step {slower} the typical one, and the dive added "
             f"{format_ms(cost.added_ms)} to the {format_count(cost.slowed_steps, 'step')} that it touched."
         )
     elif own := info.get("own_ms"):

@@ -8,7 +8,6 @@ import weakref
 
 import pytest
 import torch
-from IPython.core.interactiveshell import InteractiveShell
 
 import nbtrain
 from nbtrain.capture.dives import line_clock
@@ -206,31 +205,35 @@ def test_a_debugger_that_starts_meanwhile_is_left_in_place():
     assert "took over Python's tracing" in report(run)
 
 
-def test_a_cell_and_a_function_from_an_earlier_cell(ticking, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = InteractiveShell.instance(user_ns={"wait": ticking.wait})
-    try:
-        for cell in (
-            "%load_ext nbtrain",
-            "def prepare():\n    # <b>slowly</b>\n    wait(30)",
-            "%%gputime --lines --no-live --no-report -o run\nwait(10)\nif False:\n    wait(1)\nprepare()",
-        ):
-            shell.run_cell(cell, store_history=True).raise_error()
-        run = shell.user_ns["run"]
-    finally:
-        InteractiveShell.clear_instance()
+def test_a_cell_and_a_function_from_an_earlier_cell(ticking, shell, tmp_path):
+    shell.user_ns["wait"] = ticking.wait
+    for cell in (
+        "def prepare():\n    # <b>slowly</b>\n    wait(30)",
+        "%%gputime --lines --no-live --no-report -o run\nwait(10)\nif False:\n    wait(1)\nprepare()",
+    ):
+        shell.run_cell(cell, store_history=True).raise_error()
+    run = shell.user_ns["run"]
     rows = run.lines[run.lines.label.str.startswith("cell") & (run.lines.host_ms > 0)]
     assert set(zip(rows.label, rows.line, rows.host_ms.round(), strict=True)) == {
-        ("cell 2", 3, 30),
-        ("cell 3", 2, 10),
-        ("cell 3", 5, 30),
+        ("cell 1", 3, 30),
+        ("cell 2", 2, 10),
+        ("cell 2", 5, 30),
     }
     assert "1 │ def prepare():" in report(run)
     assert "4 │ wait(1)" in report(run)
     page = run.to_html(tmp_path / "report.html").read_text()
     assert "    # &lt;b&gt;slowly&lt;/b&gt;</code>" in page
     assert info(run, "lines")["steps"] == 0
+
+
+@pytest.mark.kernel
+def test_a_cell_that_awaits_in_a_real_kernel(kernel):
+    kernel.ok("import asyncio, time\ndef slow():\n    time.sleep(0.5)")
+    reply = kernel.ok("%%gputime --lines --no-live -o run\nawait asyncio.sleep(0)\nslow()")
+    assert kernel.value("run.lines.code[0]") == "time.sleep(0.5)"
+    assert kernel.value("all(run.lines.label.str.startswith('cell '))")
+    assert "nbt-listing" in reply.displays[-1]["text/html"]
+    assert reply.stderr == ""
 
 
 def test_a_script(tmp_path):

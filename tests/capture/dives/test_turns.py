@@ -186,6 +186,8 @@ def test_a_compiled_model_stays_compiled(dive, style):
     assert dived == plain
     assert plain[1] >= 11
     assert len(getattr(run, dive))
+    if dive == "lines":
+        assert "return self.inner(x)" not in set(run.lines.code[run.lines.in_step])
     if dive == "modules":
         assert info(run, dive)["flops"] == 2 * (2 * 2 * 4 * 4) + 3 * (2 * 2 * 4)
         assert ("measured whole" if style != "function" else "inside a compiled function") in report(run)
