@@ -58,7 +58,8 @@ def _refusal(kind: type) -> tuple[str, str] | None:
 
 
 def refuse_if_bound_to_process(obj: Any) -> None:
-    if (refusal := _refusal(type(obj))) is not None:
+    kind: type = type(obj)
+    if (refusal := _refusal(kind)) is not None:
         raise _BoundToProcess(*refusal)
 
 

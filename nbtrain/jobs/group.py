@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import PrefixStore, TCPStore, distributed_c10d  # type: ignore[attr-defined]
 from torch.distributed.constants import default_pg_timeout
+from torch.distributed.rendezvous import rendezvous
 
 from nbtrain.jobs.folder import Spec
 from nbtrain.jobs.variables import LISTENER_VARIABLE
@@ -34,7 +35,7 @@ def join(spec: Spec, device: torch.device) -> None:
         if given.get("store") is None and given.get("init_method") in (None, "env://"):
             # Whatever MASTER_PORT has been changed to, the ranks have met already, and on a safe address.
             # A new prefix hides the addresses that an earlier group left in the store.
-            given.update(init_method=None, store=dist.PrefixStore(f"nbtrain/{next(attempts)}", store))
+            given.update(init_method=None, store=PrefixStore(f"nbtrain/{next(attempts)}", store))
             for name, value in (("rank", rank), ("world_size", spec.world_size)):
                 if given.get(name, -1) == -1:
                     given[name] = value
@@ -61,9 +62,9 @@ def default_backend(spec: Spec, device: torch.device) -> str:
 
 def _store(world_size: int) -> Any:
     if "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
-        return next(dist.rendezvous("env://"))[0]
+        return next(rendezvous("env://"))[0]
     listener = os.environ.pop(LISTENER_VARIABLE, None)
-    return dist.TCPStore(
+    return TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         world_size,

@@ -18,7 +18,7 @@ def ranks_can_import(package: str) -> bool:
             if spec is not None:
                 if not (spec.has_location and spec.origin and loaded_from):
                     return True
-                return os.path.realpath(spec.origin) == os.path.realpath(loaded_from)
+                return os.path.realpath(spec.origin) == os.path.realpath(str(loaded_from))
     # An extension module may register others when it is imported; those have no code to send anyway.
     return module is not None and not _is_python(module, loaded_from)
 

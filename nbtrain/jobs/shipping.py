@@ -234,7 +234,7 @@ def serve_spawned_workers() -> None:
         pack(obj, buffer, {obj.__qualname__: obj}, namespace=_main_namespace())
         return _unpack_in_worker, (buffer.getvalue(),)
 
-    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign, assignment]
+    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
 def _unpack_in_worker(data: bytes) -> Any:

@@ -100,7 +100,8 @@ def test_slurm_names_a_killed_rank(tmp_path):
 LAUNCHER = """
 import os, sys, nbtrain
 from tests.jobs.support import train
-nbtrain.spawn(train, 1, device="cpu", engine={"name": "slurm", "cluster": "local"}, save=sys.argv[1], wait=False)
+engine = {"name": "slurm", "cluster": "local"}
+nbtrain.spawn(train, 1, device="cpu", engine=engine, save=sys.argv[1], wait=False)
 os.kill(os.getpid(), 9)
 """
 

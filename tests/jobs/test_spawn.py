@@ -144,7 +144,9 @@ def test_code_written_for_torchrun_may_start_its_own_group(init_group):
         sums = []
         for start in (init_process_group, dist.init_process_group):
             start("gloo", timeout=timedelta(seconds=200))
-            sums.append(total(1)[2])
+            # Kept alive: torch 2.6 can deadlock if gloo frees a tensor while its group is destroyed.
+            sums.append(torch.tensor(dist.get_rank() + 1.0))
+            dist.all_reduce(sums[-1])
             with pytest.raises(ValueError, match="twice"):
                 start("gloo")
             dist.destroy_process_group()

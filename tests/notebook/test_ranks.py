@@ -89,7 +89,7 @@ def test_ddp_gives_the_weights_of_one_process_twice_in_a_row(notebook):
 
 def test_two_jobs_at_once_finish_while_the_kernel_is_idle(notebook):
     for name in ("a", "b"):
-        cell = f"{TRAINING}{name}_model = model\nprint('trained')\nsupport.eventually(lambda: os.path.exists('go'))"
+        cell = f"{TRAINING}{name}_model = model\nsupport.eventually(lambda: os.path.exists('go'))"
         notebook.ok(f"%%ranks 2 --no-wait -o {name} --pull {name}_model{cell}")
     assert notebook.value("a.status, b.status") == ("running", "running")
     folders = notebook.value("[str(job._execution.folder.path) for job in (a, b)]")
@@ -224,7 +224,7 @@ accelerator.num_processes, distance(model) < 1e-6"""
 
 def test_a_sweep_shows_its_progress_and_its_table(notebook):
     reply = notebook.ok(
-        "nbtrain.sweep(lambda batch_size: lambda: start(table[:batch_size]), {'batch_size': [1, 32]}, steps=5)"
+        "nbtrain.sweep(lambda batch_size: lambda: start(table[:batch_size]), {'batch_size': [1, 8]}, steps=5)"
     )
 
     assert [shown["text/plain"][:16] for shown in reply.displays] == [
