@@ -19,7 +19,7 @@ from nbtrain.views.progress import Progress, progress_of
 from nbtrain.views.status import Status, status_of
 
 _FRAME_EVERY_S = 0.3
-# System load and gradients are sampled slowly, so only one frame in this many reads them.
+# System load and gradients are sampled slowly, so at full pace one frame in this many reads them.
 _SAMPLES_EVERY = 4
 _FINDINGS_EVERY_S = 3.0
 _FINDINGS_STEPS = 500
@@ -69,7 +69,7 @@ class Feed:
         self._pace = Pace(_FRAME_EVERY_S, share=share, wait_s=_FRAME_EVERY_S)
         self._findings_pace = Pace(_FINDINGS_EVERY_S, share=share / 3, wait_s=_FINDINGS_EVERY_S / 2)
         self._findings: list[Finding] = []
-        self._sent = 0
+        self._sent, self._samples_pace = 0, Pace(0)
         self.frame: Frame
         self.progress: Progress
         self.status: Status
@@ -93,9 +93,9 @@ class Feed:
         self.send(record)
 
     def _message(self, record: Record) -> bytes:
-        samples = (
-            self._sent % _SAMPLES_EVERY == 0 or record.status != "running" or self._sent < _SAMPLES_EVERY
-        )
+        samples = self._sent % _SAMPLES_EVERY == 0 or self._samples_pace.due() or record.status != "running"
+        if samples:
+            self._sent, self._samples_pace = 0, Pace(0, wait_s=_SAMPLES_EVERY * _FRAME_EVERY_S)
         self._sent += 1
         self.frame, self.progress = frame_of(record, samples=samples), progress_of(record)
         self.status = status_of(record, self.progress, self._findings)

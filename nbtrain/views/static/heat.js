@@ -90,9 +90,11 @@ export class HeatMap extends Plot {
   decorate(plot) {
     const { ctx, bbox } = plot;
     const { x, rows } = this.heat;
-    // A column reaches halfway to each neighbour, and the outer ones to the ends of the run.
+    // A column reaches halfway to each neighbour. The last does not cover steps that await their sample.
+    const end = x.length > 1 ? x.at(-1) + (this.board.running ? 1 : 2) * (x.at(-1) - x.at(-2)) : this.xRange[1];
     const edge = (column) => {
-      if (column === 0 || column === x.length) return column ? bbox.left + bbox.width : bbox.left;
+      if (column === 0) return bbox.left;
+      if (column === x.length) return Math.round(plot.valToPos(end, "x", true));
       return Math.round(plot.valToPos((x[column - 1] + x[column]) / 2, "x", true));
     };
     const top = (row) => Math.round(bbox.top + (bbox.height * row) / rows.length);
