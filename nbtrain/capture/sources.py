@@ -53,7 +53,8 @@ def label_of(filename: str) -> str:
     if filename in _labels:
         return _labels[filename]
     ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    shell = ipython and ipython.get_ipython()
+    compiler = getattr(shell, "compile", None)
     # IPython keeps the cells' numbers in this private map; without it the file's name will do.
     number = getattr(compiler, "_filename_map", {}).get(filename)
     if number is not None:
@@ -62,11 +63,19 @@ def label_of(filename: str) -> str:
     if filename.startswith("<ipython-input-"):
         return f"cell {filename.split('-')[2]}"
     if path.parent.name.startswith(("ipykernel_", "ipython-input-")):
-        return "an earlier cell"
+        return _label_from_history(shell, filename)
     for packages in ("site-packages", "dist-packages"):
         if packages in path.parts:
             return "/".join(path.parts[path.parts.index(packages) + 1 :])
     return path.name
+
+
+def _label_from_history(shell: object, filename: str) -> str:
+    """IPython 7, which Colab has, keeps no map of its cells' files; the text tells which cell it is."""
+    text = "".join(linecache.getlines(filename)).strip()
+    cells = getattr(getattr(shell, "history_manager", None), "input_hist_parsed", ())
+    numbers = (number for number in range(len(cells) - 1, 0, -1) if text and cells[number].strip() == text)
+    return next((f"cell {number}" for number in numbers), "an earlier cell")
 
 
 def code_of(line: Line) -> str:

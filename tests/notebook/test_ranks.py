@@ -150,11 +150,10 @@ def test_a_gputime_line_sets_the_jobs_options(notebook):
 
 
 def test_findings_and_gaps_name_the_notebooks_cells(notebook):
-    reply = notebook.ok("%%ranks 1 -o job --no-report\nfit(start, DataLoader(Points(), 4));")
+    notebook.ok("%%ranks 1 -o job --no-report\nfit(start, DataLoader(Points(), 4));")
 
-    number = reply.of("execute_input")[0]["execution_count"]
-    labels = notebook.value("set(job.run.gaps.from_label)")
-    assert all(label.startswith("cell ") and label != f"cell {number + 1}" for label in labels)
+    number = notebook.value("next(n for n, cell in enumerate(In) if cell.strip().startswith('class Net'))")
+    assert notebook.value("set(job.run.gaps.from_label)") == {f"cell {number}"}
     assert notebook.value("any('mse_loss' in code for code in job.run.gaps.from_code)")
 
 
