@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nbtrain.distributed.placement import device
-from nbtrain.distributed.ranks import Group, is_initialized, is_member, rank, world_size
+from nbtrain.distributed.ranks import Group, has_peers, is_member, rank, world_size
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 
 T = TypeVar("T")
@@ -36,16 +36,13 @@ class _Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu")
 
 
-def has_peers(group: Group = None) -> bool:
-    """Whether a collective has anyone to talk to."""
-    return is_initialized() and world_size(group) > 1
-
-
 def wire_device(group: Group = None) -> torch.device:
     """Where a tensor must be for the group's backend to send it."""
     backend = str(dist.get_backend_config(group))
     if "nccl" in backend:
-        return torch.device("cuda", torch.cuda.current_device())
+        # A group started with `device_id=` refuses any other card, and does not make its own the current one.
+        bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+        return bound or torch.device("cuda", torch.cuda.current_device())
     return _CPU if "cpu" in backend else torch.device(backend.partition(":")[0])
 
 
@@ -89,7 +86,7 @@ def broadcast(value: T, src: int = 0, group: Group = None) -> T:
 
     folder = distributed.broadcast(make_folder() if distributed.is_main() else None)
     """
-    size = world_size(group) if is_initialized() else 1
+    size = world_size(group) if has_peers(group) else 1
     if not 0 <= src < size:
         raise ArgumentError(f"src={src}, but the ranks here are 0 to {size - 1}; pass one of those")
     if size == 1:
@@ -98,7 +95,7 @@ def broadcast(value: T, src: int = 0, group: Group = None) -> T:
     source = src if group is None else dist.get_global_rank(group, src)
     dense = isinstance(value, Tensor) and value.layout == torch.strided
     box: list[Any] = [_Layout.of(value) if isinstance(value, Tensor) and dense else value]
-    dist.broadcast_object_list(box, src=source, group=group)
+    dist.broadcast_object_list(box, src=source, group=group, device=wire_device(group))
     received = box[0]
     if isinstance(received, _Layout):
         buffer = torch.empty(received.shape, dtype=received.dtype, device=wire_device(group))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,8 @@ class _MainPrint:
     """Stands in for `print`."""
 
     def __init__(self, original: Callable[..., None], group: Group) -> None:
+        # Libraries such as numba look `print` up by its name and module as they are imported.
+        functools.update_wrapper(self, original, updated=())
         self._original = original
         self._group = group
         self._mid_line = False

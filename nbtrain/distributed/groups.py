@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbtrain.distributed.collectives import wire_device
 from nbtrain.distributed.placement import device
-from nbtrain.distributed.ranks import Group, is_initialized, launched, rank, require_member, world_size
+from nbtrain.distributed.ranks import Group, has_peers, is_initialized, launched, rank, world_size
 from nbtrain.errors import ArgumentError
 
 
@@ -29,7 +30,9 @@ def init(backend: str | None = None, timeout: float | timedelta = 600.0) -> torc
     if limit <= timedelta(0):
         raise ArgumentError(f"timeout={timeout!r}; pass a positive number of seconds")
     own = device()
-    if is_initialized() or not launched():
+    if is_initialized():
+        return _adopted(own)
+    if not launched():
         return own
     if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         if world_size() == 1:
@@ -50,6 +53,16 @@ def init(backend: str | None = None, timeout: float | timedelta = 600.0) -> torc
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     dist.init_process_group(backend, "env://", timeout=limit, world_size=world_size(), rank=rank())
     return own
+
+
+def _adopted(own: torch.device) -> torch.device:
+    """The device under a group that is running. Its starter may have left every rank on card 0."""
+    if own.type != "cuda" or "nccl" not in str(dist.get_backend_config()):
+        return own
+    wire = wire_device()
+    chosen = wire if wire.index else own
+    torch.cuda.set_device(chosen)
+    return chosen
 
 
 def new_group(ranks: Iterable[int]) -> Group:
@@ -76,9 +89,10 @@ def wrap_ddp(module: nn.Module, group: Group = None, **options: Any) -> nn.Modul
 
     model = distributed.wrap_ddp(model.to(device), find_unused_parameters=True)
     """
-    if not is_initialized() or any(isinstance(part, DistributedDataParallel) for part in module.modules()):
+    # A group of one rank is wrapped too, so that code behaves the same at every size.
+    grouped = has_peers(group) or is_initialized()
+    if not grouped or any(isinstance(part, DistributedDataParallel) for part in module.modules()):
         return module
-    require_member(group)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         # DDP refuses a frozen module, which has no gradients to synchronise anyway.
         return module

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from nbtrain.errors import ArgumentError
+from nbtrain.errors import ArgumentError, NbtrainWarning
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -91,6 +92,22 @@ def world_size(group: Group = None) -> int:
         return int(sys.modules["torch.distributed"].get_world_size(group))
     sizes = (_number(variable) for launcher in _launchers() for variable in launcher.sizes)
     return next((size for size in sizes if size), 1)
+
+
+def has_peers(group: Group = None) -> bool:
+    """Whether a collective has anyone to talk to. Launched ranks that cannot talk get a warning."""
+    size = world_size(group)
+    if size > 1 and not is_initialized():
+        warnings.warn(
+            f"this is rank {rank()} of {size}, but there is no process group, so the ranks share nothing and "
+            "only rank 0 saves; call nbtrain.distributed.init() first, or if each task is to work alone, "
+            "set RANK=0 and WORLD_SIZE=1",
+            NbtrainWarning,
+            # From this one line, so that it is shown once.
+            stacklevel=1,
+        )
+        return False
+    return size > 1
 
 
 def local_rank() -> int:

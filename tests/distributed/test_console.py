@@ -38,6 +38,11 @@ def test_file_is_honoured(launch, capsys):
     assert re.fullmatch(f"{STAMP}trouble\n", err)
 
 
+def test_print_can_still_be_found_by_its_name():
+    with distributed.main_only_print():
+        assert getattr(sys.modules[print.__module__], print.__name__) is print
+
+
 def test_print_is_restored_after_an_error():
     original = builtins.print
     with pytest.raises(KeyError), distributed.main_only_print():
