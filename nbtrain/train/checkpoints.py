@@ -6,6 +6,7 @@ import numbers
 import os
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,8 +75,21 @@ def save_checkpoint(
             earlier = [found for number, found in _newest_first(path.parent) if number < step]
             for old in earlier[keep - 1 :] if keep else ():
                 old.unlink(missing_ok=True)
+            _warn_of_later(path, step)
             _warn_of_code(path)
     return path
+
+
+def _warn_of_later(path: Path, step: int) -> None:
+    """A folder that an earlier run went further in would give that run's weights to `resume`."""
+    later = (found for number, found in _newest_first(path.parent) if number > step)
+    if chosen := next(filter(is_intact, later), None):
+        warnings.warn(
+            f"{path.parent} already holds {chosen.name}, which resume will take instead of this run's "
+            "checkpoints; save into another folder, or move the later ones away",
+            NbtrainWarning,
+            stacklevel=3,
+        )
 
 
 def _warn_of_code(path: Path) -> None:
@@ -125,6 +139,10 @@ def resume(
         start = resume("checkpoints", model=model, optimizer=optimizer).step
         for step in range(start, total): ...
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"the path is {path!r:.60}; pass a checkpoint, or the folder, which may be empty"
+        )
     usual = {"model": model, "optimizer": optimizer, "scaler": scaler, "scheduler": scheduler}
     parts = snapshots.checked_parts(usual | others)
     with region("resume"):
@@ -136,13 +154,17 @@ def resume(
         if choice is None:
             return Resumed()
         content = read_file(choice, trust=trust)
-        snapshots.restore(content, parts, choice, group)
-    return Resumed(content["step"], choice, content["extra"])
+        extra = snapshots.restore(content, parts, choice, group)
+    return Resumed(content["step"], choice, extra)
 
 
 def _choose(path: Path) -> Path | Exception | None:
     """An error is returned, so that it can reach every rank."""
     try:
+        if path.is_file() and zipfile.is_zipfile(path) and not is_intact(path):
+            return WeightsError(
+                f"{path} is damaged, or is no checkpoint; copy it again, or pass an earlier one"
+            )
         if path.is_file() or (path.suffix in (".pt", ".pth", ".ckpt") and not path.exists()):
             return path
         latest = latest_checkpoint(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from nbtrain.train.formats import WeightsError
 from nbtrain.train.prefixes import sample_of
 from nbtrain.train.wrappers import COMPILED, PARALLEL, plain_name
 from nbtrain.units import format_count
+
+_WEIGHT_NORM = re.compile(r"\bparametrizations\.(\w+)\.original([01])$")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ def fit(
     """Match `given` to the module without changing it. Keys `left_out` on purpose may be missing."""
     own = module.state_dict(keep_vars=True)
     plain = {key: plain_name(module, key) for key in own}
-    key_of = {name: key for key, name in plain.items()} | {key: key for key in own}
+    key_of = {_older(name): key for key, name in plain.items()}
+    key_of |= {name: key for key, name in plain.items()} | {key: key for key in own}
     # A module may have a real child called "module", so peel off as many as give the best match.
     peel = max(range(3), key=lambda count: sum(_peeled(name, count) in key_of for name in given))
 
@@ -74,6 +78,11 @@ def fit(
             "load_weights takes rename= and ignore=, or strict=False to load what matches"
         )
     return Fit(module, state, [plain[key] for key in missing], unexpected)
+
+
+def _older(name: str) -> str:
+    """The name that the first `weight_norm` gave a parameter, which torch itself still loads."""
+    return _WEIGHT_NORM.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", name)
 
 
 def _peeled(name: str, count: int) -> str:

@@ -46,6 +46,8 @@ def random_state() -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
+        # A model may be on a card that is not the current one.
+        state["cards"] = [generator.get_state() for generator in torch.cuda.default_generators]
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
@@ -57,6 +59,11 @@ def set_random_state(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
     if "cuda" in state and torch.cuda.device_count():
+        # Until CUDA starts, torch would only queue the state, and later apply an earlier seed on top of it.
+        torch.cuda.init()  # type: ignore[no-untyped-call, unused-ignore]
+        for generator, saved in zip(torch.cuda.default_generators, state.get("cards", ()), strict=False):
+            generator.set_state(saved)
+        # Last, as this rank may have had another card then.
         torch.cuda.set_rng_state(state["cuda"])
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])

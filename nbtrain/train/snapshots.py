@@ -19,6 +19,7 @@ from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainWarning
 from nbtrain.train.fitting import fit
 from nbtrain.train.formats import WeightsError
 from nbtrain.train.seeding import random_state, set_random_state
+from nbtrain.train.unpickling import real
 from nbtrain.train.wrappers import plain_name
 
 FORMAT_KEY = "nbtrain_checkpoint"
@@ -77,16 +78,16 @@ def _state_of(part: Any) -> Any:
 
 
 def _as_data(value: Any) -> Any:
-    """Without the config objects and defaultdicts that would make the file need trust."""
+    """Without the config objects and defaultdicts that would need trust, or the safe reader's stand-ins."""
     if type(value).__module__.startswith("omegaconf"):
         return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
     if type(value) in (dict, defaultdict):
         return {key: _as_data(item) for key, item in value.items()}
-    return type(value)(map(_as_data, value)) if type(value) in (list, tuple) else value
+    return type(value)(map(_as_data, value)) if type(value) in (list, tuple) else real(value)
 
 
-def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) -> None:
-    """Put a checkpoint's content back. Modules and names are checked before anything is changed."""
+def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) -> dict[str, Any]:
+    """Put a checkpoint's content back and return its extras. Modules and names are checked first."""
     version = content.get(FORMAT_KEY) if isinstance(content, dict) else None
     if version is None:
         raise WeightsError(f"{path} was not written by save_checkpoint; read its weights with load_weights")
@@ -115,8 +116,9 @@ def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) ->
     ]
     for name, part in parts.items():
         if name in states and not isinstance(part, nn.Module):
+            load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
             try:
-                (part.set_state if isinstance(part, torch.Generator) else part.load_state_dict)(states[name])
+                load(_as_data(states[name]))
             except (KeyError, ValueError, RuntimeError) as error:
                 raise WeightsError(
                     f"the {name} in {path} does not fit ({error}); build it as it was"
@@ -125,3 +127,4 @@ def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) ->
         module.load()
     if "random" in states:
         set_random_state(states["random"])
+    return dict(_as_data(content["extra"]))

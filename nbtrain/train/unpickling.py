@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import collections
+import functools
 import pathlib
 import pickle
 import re
@@ -86,6 +87,21 @@ class _Skipped:
         pass
 
 
+# These appear only as a defaultdict's factory or as a setting's type, and must not be called.
+_TYPES: dict[type, type] = {
+    type(kind.__name__, (_Skipped,), {}): kind for kind in (dict, list, int, float, str)
+}
+
+
+def real(value: Any) -> Any:
+    """What a stand-in stands for. Any other value is returned as it is."""
+    if isinstance(value, _Array):
+        return np.asarray(value)
+    if isinstance(value, _Dtype):
+        return value.checked()
+    return _TYPES.get(value, value) if isinstance(value, type) else value
+
+
 # Rebuilt faithfully.
 DATA: dict[str, Any] = {
     "argparse.Namespace": argparse.Namespace,
@@ -108,8 +124,7 @@ DATA: dict[str, Any] = {
         for module in ("pathlib", "pathlib._local")
         for kind in ("", "Posix", "Windows")
     },
-    # These appear only as a defaultdict's factory, or as the declared type of a setting.
-    **dict.fromkeys((f"builtins.{name}" for name in ("dict", "list", "int", "float", "str")), _Skipped),
+    **{f"builtins.{kind.__name__}": stand_in for stand_in, kind in _TYPES.items()},
 }
 # Dropped, which only a reader that wants nothing but the weights can afford.
 SETTINGS: dict[str, Any] = dict.fromkeys(
@@ -132,11 +147,15 @@ class _DataUnpickler(pickle.Unpickler):
         allowed = {**DATA, "collections.OrderedDict": collections.OrderedDict, "_codecs.encode": _encode}
         if full_name not in allowed:
             raise ForbiddenGlobalError(full_name)
-        return allowed[full_name]
+        # A pickle can set attributes on whatever it is given, so it gets nothing that would keep them.
+        found = allowed[full_name]
+        if found in (argparse.Namespace, pathlib.Path):
+            return _Skipped
+        return found if isinstance(found, type) else functools.partial(found)
 
 
 def load_pickle(file: IO[bytes]) -> Any:
-    """A plain pickle of containers and arrays."""
+    """A plain pickle of containers and arrays. Paths and parsed arguments in it are dropped."""
     return _DataUnpickler(file, encoding="latin1").load()
 
 

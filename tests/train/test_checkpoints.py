@@ -142,6 +142,8 @@ def test_a_torn_file_is_skipped_with_a_warning(tmp_path, damage):
     torn.write_bytes(damage(torn.read_bytes()))
     with pytest.warns(NbtrainWarning, match="step-00000002.pt is truncated or damaged"):
         assert train.resume(tmp_path, model=model).path == good
+    with pytest.raises(NbtrainError, match=r"damaged|empty"):
+        train.resume(torn, model=model)
     good.unlink()
     with pytest.warns(NbtrainWarning), pytest.raises(NbtrainError, match="every checkpoint"):
         train.resume(tmp_path, model=model)
@@ -153,6 +155,16 @@ def test_no_checkpoint_means_step_0_but_a_named_file_must_exist(tmp_path):
     assert (resumed.step, resumed.path, resumed.extra) == (0, None, {})
     with pytest.raises(FileNotFoundError):
         train.resume(tmp_path / "step-00000005.pt")
+    with pytest.raises(NbtrainError, match=r"the path is None.*the folder"):
+        train.resume(train.latest_checkpoint(tmp_path))
+
+
+def test_saving_below_another_runs_last_step_warns_unless_that_file_is_torn(tmp_path):
+    later = train.save_checkpoint(tmp_path, 100)
+    with pytest.warns(NbtrainWarning, match=r"already holds step-00000100\.pt"):
+        train.save_checkpoint(tmp_path, 5, keep=1)
+    later.write_bytes(later.read_bytes()[:-100])
+    train.save_checkpoint(tmp_path, 6)
 
 
 def test_the_format_has_a_version(tmp_path):
@@ -177,6 +189,7 @@ def test_extras_and_a_schedule_come_back_without_trust(tmp_path):
     )
     plain = {
         "best": np.float32(0.5),
+        "types": (float, np.dtype("f4")),
         "args": argparse.Namespace(out=tmp_path),
         "config": {"a": [1], "b": [1]},
     }
@@ -185,7 +198,7 @@ def test_extras_and_a_schedule_come_back_without_trust(tmp_path):
     for _ in range(2):
         extra = train.resume(tmp_path, model=model, scheduler=scheduler).extra
         assert {key: extra[key] for key in plain} == plain
-        assert extra["history"].tolist() == [0, 1, 2]
+        assert (type(extra["history"]), extra["history"].tolist()) == (np.ndarray, [0, 1, 2])
         train.save_checkpoint(tmp_path, 2, model=model, scheduler=scheduler, extra=extra)
 
 
@@ -228,14 +241,28 @@ def test_a_sharded_model_is_refused_instead_of_saved_in_part(tmp_path):
     assert all("torch.distributed.checkpoint" in message for message in spawn(work).results)
 
 
-def test_a_cards_random_state_is_restored(tmp_path, monkeypatch):
-    restored = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: torch.tensor([7], dtype=torch.uint8))
-    monkeypatch.setattr(torch.cuda, "set_rng_state", restored.append)
-    train.resume(train.save_checkpoint(tmp_path, 1))
-    assert restored == [7]
+def test_every_cards_random_state_is_restored(tmp_path, card):
+    torch.cuda.init()
+    generators = torch.cuda.default_generators
+    assert len(generators) > 1
+    for seed, generator in enumerate(generators):
+        generator.manual_seed(seed)
+    train.save_checkpoint(tmp_path, 1)
+    expected = [torch.rand(3, generator=generator).tolist() for generator in generators]
+    train.resume(tmp_path)
+    assert [torch.rand(3, generator=generator).tolist() for generator in generators] == expected
+
+
+def test_cuda_is_started_first_so_that_a_queued_seed_cannot_undo_its_state(tmp_path, card, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "get_rng_state", lambda: torch.ones(1))
+        train.save_checkpoint(tmp_path, 1)
+    assert not card.started
+    started = []
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *_: started.append(card.started))
+    train.resume(tmp_path)
+    assert started == [True]
 
 
 def test_checkpoint_time_is_a_region(tmp_path):

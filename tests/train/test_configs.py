@@ -259,5 +259,21 @@ def test_no_secret_reaches_the_environment_a_report_or_a_saved_run(tmp_path, mon
     assert b"sesame" not in saved + json.dumps(environment).encode()
 
 
+def test_a_profiles_config_is_in_the_report_and_in_compare(tmp_path, load):
+    runs = []
+    for name, config in {"a": load(CLEAN), "b": load(CLEAN.replace("0.0001", "0.0375"))}.items():
+        with quiet(config=config, save=tmp_path / name) as run:
+            for _ in range(3):
+                nbtrain.step()
+        runs.append(run)
+    run.to_html(tmp_path / "report.html")
+    assert "0.0375" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    for result in (nbtrain.compare(*runs), nbtrain.compare(tmp_path / "a", tmp_path / "b")):
+        assert result.differences == {"config.optimizer.lr": [0.0001, 0.0375]}
+        for shown in (repr(result), result._repr_html_()):
+            assert "optimizer.lr" in shown
+            assert "0.0375" in shown
+
+
 def test_every_public_name_exists():
     assert all(callable(getattr(train, name)) for name in dir(train))

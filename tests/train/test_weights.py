@@ -12,7 +12,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from nbtrain import NbtrainError, distributed
-from nbtrain.train import load_weights, read_weights
+from nbtrain.train import load_weights, read_weights, unpickling
 from tests.jobs.support import spawn
 
 
@@ -317,3 +317,34 @@ def test_a_tied_weight_saved_once_is_not_missing_and_a_real_child_may_be_called_
         write(source, path)
         assert load_weights(target, path).missing_keys == []
         assert same(source, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("argparse\nNamespace", argparse.Namespace),
+        ("pathlib\nPosixPath", pathlib.Path),
+        ("numpy\ndtype", unpickling.DATA["numpy.dtype"]),
+        ("numpy.core.numeric\n_frombuffer", unpickling.DATA["numpy.core.numeric._frombuffer"]),
+    ],
+)
+def test_a_pickle_cannot_change_the_classes_and_functions_that_it_may_name(path, name, target):
+    # The name, and then the instruction to set its attribute "marker".
+    path.write_bytes(b"\x80\x02c%s\nN}Vmarker\nK\x01s\x86b." % name.encode())
+    with pytest.raises(NbtrainError):
+        read_weights(path)
+    assert not hasattr(target, "marker")
+
+
+def test_settings_beside_pickled_arrays_are_passed_over(path):
+    path.write_bytes(pickle.dumps({"w": np.ones(2), "args": argparse.Namespace(out=path), "out": path}))
+    assert list(read_weights(path)) == ["w"]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_the_older_weight_norm_loads_as_it_does_in_torch(path):
+    old = nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 3)))
+    new = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)))
+    torch.save(old.state_dict(), path)
+    load_weights(new, path)
+    assert torch.equal(new(torch.ones(2)), old(torch.ones(2)))
