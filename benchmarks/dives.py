@@ -12,7 +12,7 @@ from torch import nn
 import nbtrain
 from benchmarks.harness import Result
 
-_STEPS, _ROUNDS = 30, 7
+_STEPS, _ROUNDS = 30, 11
 _DIVES = ("lines", "modules", "ops")
 
 
@@ -36,7 +36,7 @@ def measure() -> list[Result]:
     run = partial(_step_ms, model, torch.optim.AdamW(model.parameters()))
     run("ops")
     rounds = np.array([[run(dive) for dive in (None, *_DIVES)] for _ in range(_ROUNDS)])
-    (_, plain), *dives = np.median(rounds, axis=0)
+    (_, plain), *dives = rounds.min(axis=0)  # the least disturbed round of each
     results = []
     for dive, (during, after) in zip(_DIVES, dives, strict=True):
         detail = f"{during:.1f} ms against {plain:.1f} ms; a small transformer on the CPU"

@@ -52,7 +52,7 @@ def arithmetic(rank: RankRecord, summary: Summary) -> Arithmetic | None:
     info = rank.state.get("dives", {}).get("modules", {})
     if not (flops := info.get("flops")):
         return None
-    step_ms = summary.step_ms if info.get("steps") and summary.steady_steps else None
+    step_ms = summary.step_ms if info.get("steps") and info.get("steady") and summary.steady_steps else None
     device = rank.state.get("device", {})
     peak = peak_flops(device.get("name", "")) if device.get("id", "").startswith("cuda") else None
     return Arithmetic(flops, flops / step_ms * 1e3 if step_ms else None, peak)

@@ -121,7 +121,7 @@ class LineClock:
             elif top.starts.get(number, number) != top.line:
                 self.ledger.pause()
                 if self._detailed and self._recorder.backlog.timeline is None:
-                    self._recorder.follow_cuda()
+                    self._recorder.link.follow_cuda()
                 level = self._end_line(top)
                 if self._before_line is not None:
                     self._before_line()

@@ -8,7 +8,7 @@ import linecache
 import site
 import sysconfig
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
 
@@ -83,7 +83,7 @@ def text_of(filename: str, line: int) -> str:
     return linecache.getline(filename, line).rstrip().expandtabs(4)[:_LONGEST_LINE]
 
 
-def lines_around(filename: str, ran: Iterable[int], starts: Mapping[int, int]) -> list[int]:
+def lines_around(filename: str, ran: Collection[int], starts: Mapping[int, int]) -> list[int]:
     """The lines that ran, the headers of the blocks that they are in, and the short gaps between them."""
     shown = set(ran)
     shown.update(line for line, start in starts.items() if start in shown)
@@ -95,10 +95,10 @@ def lines_around(filename: str, ran: Iterable[int], starts: Mapping[int, int]) -
             headers = [*(header for header in headers if header[0] < depth), (depth, number)]
             if number in shown:
                 shown.update(line for _, line in headers)
-    ordered = sorted(shown)
+    ordered, first = sorted(shown), min(ran)
     for before, after in pairwise(ordered):
         between = source[before : after - 1]
         defines = any(text.lstrip().startswith(("def ", "class ", "async def ")) for text in between)
-        if len(between) <= _LONGEST_GAP and not defines:
+        if len(between) <= (_LONGEST_GAP if before >= first else 2) and not defines:
             shown.update(range(before, after))
     return sorted(shown)

@@ -81,8 +81,10 @@ class ModuleClock:
 
     def on_phase(self, phase: int) -> None:
         if self.recording.on:
-            works = phase in (FORWARD, BACKWARD, OTHER) and self.on
-            self.recording.label((self._turn.page, self._place[0] or self.ledger.root) if works else None)
+            entry, _, repeated = self._place
+            # Neither repeated work nor the optimizer's is part of the model's FLOPs.
+            counts = self.on and not repeated and phase in (FORWARD, BACKWARD, OTHER)
+            self.recording.label((self._turn.page, entry or self.ledger.root) if counts else None)
 
     def stop(self) -> None:
         self.ledger.pause()
@@ -130,12 +132,10 @@ class ModuleClock:
         self._hooked.note(self._hooks_open > 0)
 
     def _go(self, place: Place, *, makes: bool = False) -> None:
-        entry, side, repeated = self._place = place
+        entry, side, _ = self._place = place
         if makes:
             self._makers.note(entry or self.ledger.root)
-        if self.recording.on:
-            # Repeated work is no part of the model's FLOPs.
-            self.recording.label(None if repeated else (self._turn.page, entry or self.ledger.root))
+        self.on_phase(self._recorder.phase)
         if self.on:
             self.ledger.resume(entry, side)
 

@@ -40,16 +40,18 @@ class ModuleNames:
         return known[1]
 
     def modules(self) -> list[nn.Module]:
-        return [module for reference, _ in list(self._known.values()) if (module := reference()) is not None]
+        alive = {key: known[0]() for key, known in list(self._known.items())}
+        self._known = {key: known for key, known in self._known.items() if alive.get(key) is not None}
+        return [module for module in alive.values() if module is not None]
 
     def _learn(self, root: nn.Module, name: str, caller: Named | None) -> None:
         inner = unwrapped(root)[0]
         if (named := self._get(inner)) is None:
             base = name or type(inner).__name__
             name = base = base if caller is None else f"{caller.path}.{base}"
-            # Those that are made anew for each call, as in `nn.ReLU()(x)`, share a row.
-            count = 1
-            while name in self._paths and next(inner.parameters(), None) is not None:
+            # One that is made anew for each call, as in `nn.ReLU()(x)`, takes over the row of the last.
+            count, taken = 1, {self._known[id(other)][1].path for other in self.modules()}
+            while name in taken:
                 count += 1
                 name = f"{base}#{count}"
         else:

@@ -57,9 +57,9 @@ class OpDive(Dive[_Ops]):
         self.follow_phases(lambda _: self._label(ops))
         for name in ("enter", "exit"):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
-        # nbtrain reads the loss once backward has begun.
-        backward = self.recorder.probes[BackwardProbe]
-        self.wrap(backward, "_note_loss", lambda *_: self._look_away(ops), lambda *_: self._label(ops))
+        # nbtrain reads the loss within the backward phase.
+        losses = self.recorder.probes[BackwardProbe].losses
+        self.wrap(losses, "add", lambda *_: self._look_away(ops), lambda *_: self._label(ops))
         self._label(ops)
         return ops
 

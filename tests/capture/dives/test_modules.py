@@ -60,6 +60,20 @@ def test_saved_activations_match_a_hand_calculation(inplace):
     assert table.parameters[["0", "2", "Sequential"]].tolist() == [544, 132, 676]
 
 
+def test_a_change_in_place_to_a_view_is_counted():
+    # On three dimensions a Linear returns a view.
+    table = by_module(dive_into(mlp(inplace=True), torch.randn(2, 4, 16)))
+    assert table.saved_bytes["Sequential"] == 8 * 48 * 4
+
+
+def test_a_model_that_is_made_anew_keeps_its_row_and_a_second_one_gets_its_own():
+    other = nn.Linear(4, 4)
+    with quiet(modules=True) as run:
+        for _ in range(8):
+            nn.Linear(4, 1)(other(torch.ones(4))).backward()
+    assert run.modules.set_index("module").calls.dropna().to_dict() == {"Linear": 1, "Linear#2": 1}
+
+
 def test_a_batch_cut_from_a_dataset_counts_as_itself():
     assert by_module(dive_into(mlp(), torch.randn(1000, 16)[8:16])).saved_bytes["0"] == 8 * 16 * 4
 
