@@ -19,13 +19,15 @@ def _run(flags: argparse.Namespace) -> int:
     from nbtrain.session.scripts import Script
 
     script = Script(flags.script, flags.args)
-    if flags.html and not Path(flags.html).expanduser().parent.is_dir():
+    # Absolute, since the script may change folder.
+    page = Path(flags.html).expanduser().absolute() if flags.html else None
+    if page and not page.parent.is_dir():
         raise ArgumentError(f"--html {flags.html}: its folder does not exist; create it first")
     with contextlib.ExitStack() as after:
         profiling = profile(**{"name": script.path.name, **profile_arguments(flags)})
         run = profiling.__enter__()
-        if flags.html and is_main():
-            after.callback(run.to_html, flags.html)
+        if page and is_main():
+            after.callback(run.to_html, page)
         error = script.execute()
         profiling.__exit__(None if error is None else type(error), error, None)
     return script.exit_code(error)

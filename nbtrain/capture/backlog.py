@@ -24,8 +24,7 @@ def spans_ms(marks: list[Mark], timeline: Timeline | None = None) -> list[float]
     return [
         (end[1] - start[1]) * 1e3
         if timeline is None or start[2] is None or end[2] is None
-        # Marks on different streams can be reached out of order.
-        else max(timeline.between(start[2], end[2]), 0.0)
+        else timeline.between(start[2], end[2])
         for start, end in pairwise(marks)
     ]
 
@@ -49,6 +48,7 @@ class Backlog:
         self._rank = labeller.rows.rank
         self._spans_left = MOST_SPANS
         self._last_line = NOWHERE
+        self._behind_ms = 0.0
 
     def release(self, mark: Any) -> None:
         if mark is not None and self.timeline is not None:
@@ -66,8 +66,8 @@ class Backlog:
                 if any(later.values is None for later in stretch.waiting):
                     self.awaited -= len(stretch.callbacks)
                     stretch.callbacks = []
-            self._measure(stretch)
-            self.stretches.popleft()
+            # Taken off first: measured twice after an interrupt, its marks would be pooled twice.
+            self._measure(self.stretches.popleft())
             for callback in stretch.callbacks:
                 self.awaited -= 1
                 callback(stretch)
@@ -86,7 +86,7 @@ class Backlog:
         spans = None
         if self.timeline is not None:
             if not stretch.dropped:
-                spans = spans_ms(marks, self.timeline)
+                spans = self._in_order(spans_ms(marks, self.timeline))
                 stretch.device = by_phase(marks, spans)
             # The last mark is also the next stretch's first.
             for mark in marks[:-1]:
@@ -102,6 +102,12 @@ class Backlog:
         stretch.host, self._last_line = host, line
         if self._spans_left > 0:
             self._keep_spans(marks, spans_ms(marks), spans)
+
+    def _in_order(self, spans: list[float]) -> list[float]:
+        """A mark on an idle side stream is reached early. Time that has been counted is not counted again."""
+        for index, ms in enumerate(spans):
+            spans[index], self._behind_ms = max(ms - self._behind_ms, 0.0), max(self._behind_ms - ms, 0.0)
+        return spans
 
     def _keep_spans(self, marks: list[Mark], host: list[float], device: list[float] | None) -> None:
         started = self.labeller.rows.started

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nbtrain.capture.labelling import BACKWARD, BATCH, FETCH, NOTHING, UPDATE
 from nbtrain.capture.sources import Line
-from nbtrain.capture.stretch import OTHER
+from nbtrain.capture.stretch import FORWARD, OTHER
 from nbtrain.capture.stretch import OVERHEAD as OWN_WORK
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ class Boundaries:
         self.in_steps = False
         self.ahead: list[tuple[str, float]] = []  # logged early, for the batch to come
         self._items = 0
-        self._last_set_aside = -2
+        self._slots = 1  # how many optimizers there are
+        self._last_cold: dict[int, int] = {}  # module: the count of updates when it last ran cold
+        self._trains_in_eval_mode: set[int] = set()
         self._reset()
         self._over = True
 
@@ -36,6 +38,7 @@ class Boundaries:
         self._optimizers = 0
         self._loader: int | None = None
         self._first_module: int | None = None
+        self._hot = False
         self._cold: dict[int, bool] = {}  # module: whether it was in training mode all the same
 
     @property
@@ -84,7 +87,7 @@ class Boundaries:
         """`module` is None for one without parameters, such as a loss or a metric."""
         if module is None and self.shown > BATCH:
             return
-        hot = training and graph
+        hot = graph and (training or module in self._trains_in_eval_mode)
         if self._recorder.phase == OTHER and self._begins_batch(module, hot):
             self.cut(line)
         stretch = self._recorder.stretch
@@ -96,7 +99,9 @@ class Boundaries:
             self._first_module = module or 0
         if graph:
             stretch.graphs = True
-        if not hot and module is not None:
+        if hot:
+            self._hot = True
+        elif module is not None:
             stretch.cold = True
             self._cold[module] = training
 
@@ -104,14 +109,23 @@ class Boundaries:
         again = self._backward and self.shown < UPDATE
         if self._recorder.phase == OTHER and (self._over or self._updated or again):
             self.cut(line)
+        if self._cold and not self._hot and self._recorder.stretch.graphs:
+            # Pretrained models come in eval mode, and are often trained that way.
+            self._trains_in_eval_mode.add(next(reversed(self._cold)))
         self._recorder.stretch.backwards += 1
         self._worked = self._backward = True
         if self.shown < BACKWARD:
             self.shown = BACKWARD
 
     def before_update(self, slot: int, line: Line) -> None:
-        if self._recorder.phase == OTHER and (self._over or self._optimizers >> slot & 1):
+        recorder, again = self._recorder, self._optimizers >> slot & 1
+        if again and recorder.phase == FORWARD:
+            # The training loop itself is in a module's `forward`, so look through that module.
+            recorder.switch(OTHER, line)
+        if recorder.phase == OTHER and (self._over or again):
             self.cut(line)
+        if slot >= self._slots:
+            self._slots = slot + 1
         self._recorder.stretch.optimizers |= 1 << slot
         self._optimizers |= 1 << slot
         self._worked = self._updated = True
@@ -149,10 +163,16 @@ class Boundaries:
             return False
         if self.shown < BACKWARD:
             return (module or 0) == self._first_module or (hot and module in self._cold)
-        if hot and module in self._cold:
-            # The model was evaluated, and now trains. In training mode and at every step, though, that
-            # pass is part of the method, as when a policy acts and then learns.
-            routine = self._cold[module] and self.updates - self._last_set_aside <= 1
-            self._last_set_aside = self.updates
-            return not routine
-        return False
+        return bool(hot and self._cold and not self._hot) and self._was_validation(module)
+
+    def _was_validation(self, module: int | None) -> bool:
+        """With no loader to tell: were the cold passes so far validation, now that `module` begins to train?
+
+        Those that come before every update are part of the method: a teacher, or a policy that acts.
+        """
+        updates, last, stretch = self.updates, self._last_cold, self._recorder.stretch
+        routine = all(updates - last.get(cold, 0) <= self._slots for cold in self._cold)
+        last.update(dict.fromkeys(self._cold, updates))
+        if module in self._cold and (not self._cold[module] or stretch.logs or stretch.callbacks):
+            return True  # the model itself ran in eval mode, or its result was logged
+        return not routine

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,8 +23,6 @@ _MOST_LOADERS = 32
 
 def batch_length(batch: Any, depth: int = 3) -> int | None:
     """The leading dimension of the first tensor in a batch."""
-    if type(batch) in (list, tuple) and batch and type(batch[0]) is Tensor:
-        batch = batch[0]
     if isinstance(batch, Tensor):
         return batch.size(0) if batch.dim() else None
     if depth and isinstance(batch, tuple | list | Mapping):
@@ -32,11 +32,24 @@ def batch_length(batch: Any, depth: int = 3) -> int | None:
     return None
 
 
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except Exception:  # an iterable dataset has none, and says so in many ways
-        return None
+def _length(loader: DataLoader[Any]) -> int | None:
+    """Only torch's own samplers are asked: another's `__len__` may iterate, and so draw random numbers."""
+    # Not len(loader): on an iterable dataset that call arms a warning inside the loader.
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    parts = (sampler, getattr(sampler, "sampler", sampler))
+    if all(type(part).__module__.startswith("torch.") for part in parts):
+        with contextlib.suppress(TypeError):  # an iterable dataset
+            return len(sampler)
+    return None
+
+
+def _samples(batch: Any, size: int | None) -> int | None:
+    first = batch[0] if type(batch) in (list, tuple) and batch else None
+    if type(first) is tuple or (type(first) is list and len(first) == size):
+        return len(first)  # not stacked, as detection models take their images
+    length = batch_length(batch if first is None else first)
+    # Graphs and packed sequences lead with something longer than the batch.
+    return size if size and (length is None or length > size) else length
 
 
 def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
@@ -44,8 +57,7 @@ def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
     return LoaderInfo(
         location=describe(line),
         training=False,
-        # Not len(loader): on an iterable dataset that call arms a warning inside the loader.
-        length=_length(loader.sampler if loader.batch_sampler is None else loader.batch_sampler),
+        length=_length(loader),
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
@@ -72,6 +84,9 @@ class FetchProbe(Probe):
         # Private, but the base of every DataLoader's iterator, also of those made before the profile.
         self.wrap(dataloader._BaseDataLoaderIter, "__next__", self._begin, self._fetched)
 
+    def reset(self) -> None:
+        self._busy = False
+
     def _begin(self, source: Any) -> tuple[Any, int, Line] | None:
         recorder = self.recorder
         if self._busy or recorder.phase == BACKWARD:
@@ -94,7 +109,7 @@ class FetchProbe(Probe):
             key, infos = id(iterator), self._infos
             infos[key] = (
                 self._known(_describe(loader, line)),
-                weakref.ref(iterator, lambda _: infos.pop(key, None)),
+                weakref.ref(iterator, partial(infos.pop, key)),
             )
         self.recorder.leave(outer, line)
 
@@ -114,15 +129,12 @@ class FetchProbe(Probe):
         self._busy = False
         if error is None:
             recorder.boundaries.fetched(id(iterator))
-            stretch, length = recorder.stretch, batch_length(batch)
+            stretch = recorder.stretch
             info, _ = self._infos.get(id(iterator), (None, None))
             if info is not None:
                 stretch.loaders.append(info)
-                # Graphs and packed sequences lead with something longer than the batch.
-                if (size := info["batch_size"]) and (length is None or length > size):
-                    length = size
-            if length is not None:
-                stretch.samples = (stretch.samples or 0) + length
+            if (samples := _samples(batch, info["batch_size"] if info else None)) is not None:
+                stretch.samples = (stretch.samples or 0) + samples
             for listener in self.on_batch:
                 listener(batch, info)
         elif isinstance(error, StopIteration) and outer == OTHER:

@@ -14,8 +14,9 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from nbtrain.capture import shards
-from nbtrain.capture.backwards import BackwardProbe, first_value
+from nbtrain.capture.backwards import BackwardProbe
 from nbtrain.capture.forwards import ForwardProbe
+from nbtrain.capture.losses import first_value
 from nbtrain.capture.norms import are_simple, tensor_norms
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
@@ -79,7 +80,9 @@ class GradientProbe(Probe):
         self.scale: Later | None = None  # set while a GradScaler's scale is in the gradients
         self.clip_norm: float | None = None
         # Norms taken before clipping: as `Norms.groups`, but by the id of the gradient.
-        self._early: list[tuple[list[int], Later, Later | None]] = recorder.probes[BackwardProbe].early_norms
+        self._early: list[tuple[list[int], Later, Later | None]] = []
+        self._backward: BackwardProbe = recorder.probes[BackwardProbe]
+        self._early_pass = 0  # the backward pass that they belong to
         self._clipping = False
         self._layers: dict[int, Layers] = {}
 
@@ -93,6 +96,14 @@ class GradientProbe(Probe):
             self.wrap(fsdp, "clip_grad_norm_", self._before_sharded_clip, self._after_clip)
         self.recorder.on_totals.append(self._publish)
 
+    def reset(self) -> None:
+        self._clipping = False
+
+    def _early_norms(self) -> list[tuple[list[int], Later, Later | None]]:
+        if self._early_pass != self._backward.passes:
+            self._early, self._early_pass = [], self._backward.passes
+        return self._early
+
     def measure(self, parameters: Iterable[Tensor], scale: Later | None) -> Norms:
         """The parameters' gradient norms, as they were before clipping."""
         owners = {}
@@ -103,10 +114,12 @@ class GradientProbe(Probe):
                 owners[id(grad)] = id(parameter)
                 grads.append(grad)
         norms = Norms()
-        if self._early:
+        if self._early_norms():
             for keys, later, early_scale in self._early:
-                # Key 0 stands for gradients that are not this optimizer's.
-                norms.groups.append(([owners.pop(key, 0) for key in keys], later, early_scale))
+                # Key 0 stands for gradients that are not this optimizer's, or were used already.
+                matched = [owners.pop(key, 0) for key in keys]
+                keys[:] = [0 if owner else key for key, owner in zip(keys, matched, strict=True)]
+                norms.groups.append((matched, later, early_scale))
             grads = [grad for grad in grads if id(grad) in owners]
         for indices, vector in tensor_norms(grads):
             keys = [owners[id(grads[index])] for index in indices]
@@ -119,7 +132,9 @@ class GradientProbe(Probe):
         None whenever the general way is needed.
         """
         layers = self._layers.get(slot)
-        if layers is None or not layers.simple or layers.updates >= layers.next_sample or self._early:
+        if layers is None or not layers.simple or layers.updates >= layers.next_sample:
+            return None
+        if self._early and self._early_norms():
             return None
         grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
         try:
@@ -188,7 +203,7 @@ class GradientProbe(Probe):
         line = calling_line(4)
         outer = recorder.switch(OVERHEAD, line)
         if isinstance(grads, list) and recorder.options.grad_norms and not recorder.capturing:
-            seen = {key for keys, _, _ in self._early for key in keys}
+            seen = {key for keys, _, _ in self._early_norms() for key in keys}
             fresh = [grad for grad in grads if id(grad) not in seen and not isinstance(grad, nn.Parameter)]
             for indices, vector in tensor_norms(fresh):
                 self._early.append(
@@ -204,7 +219,7 @@ class GradientProbe(Probe):
     def _before_clip(self, parameters: Any = None, max_norm: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(max_norm, int | float) and math.isfinite(max_norm):
             self.clip_norm = float(max_norm)
-        known = isinstance(parameters, list) and not self._early
+        known = isinstance(parameters, list) and not self._early_norms()
         return self._enter([p.grad for p in parameters if p.grad is not None] if known else None)
 
     def _before_sharded_clip(self, model: nn.Module, max_norm: Any = None, *args: Any, **kwargs: Any) -> Any:

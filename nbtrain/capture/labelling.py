@@ -81,7 +81,7 @@ class Labeller:
             return False
         if loose.unfinished:
             return True
-        if not (stretch.backwards and loose.graphs):
+        if not (stretch.trains and loose.graphs and (stretch.backwards or stretch.forwards)):
             return False
         # The next batch was fetched between forward and backward; or two loaders feed one loss.
         return not stretch.forwards or (bool(loose.fetches) and not loose.cold and self._trailer is None)
@@ -99,7 +99,7 @@ class Labeller:
         rule = EXPLICIT if batch.opens or batch.closes else _rule_of(batch)
         if rule > self.rule:
             self._adopt(rule, batch)
-        if batch.forwards and (batch.backwards or self.rule < BACKWARD):
+        if batch.forwards and (batch.trains or self.rule < BACKWARD):
             self._take_samples(batch)
         if batch.spent and self.rule < EXPLICIT:
             # It may hold the end of the profile, or what the user does between epochs.
@@ -121,8 +121,10 @@ class Labeller:
         """Count samples when they are used: a prefetcher fetches them some steps before."""
         if batch.samples:
             self._stock += batch.samples
-            self._batch_size = max(self._batch_size, batch.samples / max(batch.fetches, 1))
-        if batch.samples or self._stock:
+            # Fetches from one loader are batches for later; from several, they are parts of this batch.
+            rounds = batch.fetches / (len(set(map(id, batch.loaders))) or 1) if batch.fetches > 1 else 1
+            self._batch_size = max(self._batch_size, batch.samples / rounds)
+        if self._stock:
             batch.samples = min(self._stock, self._batch_size)
             self._stock -= batch.samples
 

@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from nbtrain.capture.recorder import Recorder
 
 
-def _checked(name: Any, value: Any) -> float | Tensor:
+def _checked(name: Any, value: Any) -> float | Tensor | None:
+    """None for a tensor inside a `torch.func` transform, which has no one value."""
     if not isinstance(name, str) or not name:
         raise ArgumentTypeError(f"log needs names that are text, but got {name!r}")
     if name in RESERVED_NAMES:
@@ -30,6 +32,8 @@ def _checked(name: Any, value: Any) -> float | Tensor:
     if isinstance(value, Tensor | np.ndarray):
         real = not value.is_complex() if isinstance(value, Tensor) else value.dtype.kind in "biuf"
         if real and all(size == 1 for size in value.shape):
+            if isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
+                return None
             return float(value.item()) if isinstance(value, np.ndarray) or value.is_cpu else value
         raise ArgumentError(
             f"cannot log {name!r}: it has shape {tuple(value.shape)} and dtype {value.dtype}, "
@@ -46,8 +50,10 @@ def _log_tensor(recorder: Recorder, name: str, tensor: Tensor) -> None:
     recorder.when_read([later], lambda stretch: stretch.logs.append((name, (later.values or [])[0])))
 
 
-def _log(recorder: Recorder, name: str, value: float | Tensor) -> None:
-    if isinstance(value, Tensor):
+def _log(recorder: Recorder, name: str, value: float | Tensor | None) -> None:
+    if value is None:
+        recorder.rank.note(f"{name!r} was logged inside a torch.func transform, where it cannot be read.")
+    elif isinstance(value, Tensor):
         # Another thread's tensor waits for the recorder's, and must keep its value until then.
         kept = value if recorder.thread == get_ident() else value.detach().clone()
         recorder.post(lambda: _log_tensor(recorder, name, kept))

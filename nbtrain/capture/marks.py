@@ -24,6 +24,11 @@ def _mine() -> list[Recorder]:
     return [recorder for recorder in active.recorders if recorder.thread == get_ident()]
 
 
+def _interrupted() -> None:
+    for recorder in active.recorders:
+        recorder.interrupted()
+
+
 @uncompiled
 def step() -> None:
     """End the current step. One call turns the automatic boundaries off. Outside a profile it does nothing.
@@ -38,6 +43,9 @@ def step() -> None:
     try:
         for recorder in _mine():
             recorder.boundaries.end_step(calling_line(1))
+    except KeyboardInterrupt:
+        _interrupted()
+        raise
     finally:
         set_dynamo(dynamo)
 
@@ -82,6 +90,9 @@ class _Steps(Generic[T]):
         except GeneratorExit:
             for recorder in _mine():
                 recorder.boundaries.end_phase(line)
+            raise
+        except KeyboardInterrupt:
+            _interrupted()
             raise
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,18 +34,14 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def _count(parameter: Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
-
-
 def _describe(module: nn.Module, parameters: list[nn.Parameter]) -> ModelInfo:
     inner, wrapper = unwrapped(module)
     kind = parameters[0].device.type
     autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return ModelInfo(
         name=type(inner).__name__,
-        parameters=sum(map(_count, parameters)),
-        trainable=sum(_count(parameter) for parameter in parameters if parameter.requires_grad),
+        parameters=sum(parameter.numel() for parameter in parameters),
+        trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         dtype=str(parameters[0].dtype).removeprefix("torch."),
         autocast=str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if autocast else None,
         compiled=any(
@@ -58,6 +55,7 @@ class Model:
     def __init__(self, module: weakref.ref[nn.Module], first: Tensor | None) -> None:
         self.module = module
         self.has_parameters = first is not None
+        self.lazy = False  # its first call will make its parameters, so it is met again
         # A weak reference to the tensor itself would make `torch.utils.swap_tensors`, and so `.to()`, fail.
         self._holder: Callable[[], Any] = lambda: None
         self._name = ""
@@ -70,7 +68,7 @@ class Model:
 
     def has_moved(self) -> bool:
         try:
-            return bool(self._holder()._parameters[self._name].device != self._device)
+            return self.lazy or bool(self._holder()._parameters[self._name].device != self._device)
         except (AttributeError, KeyError, RuntimeError):  # that parameter is gone, or there never was one
             return False
 
@@ -84,23 +82,24 @@ class Models:
 
     def meet(self, module: nn.Module) -> Model:
         key, known = id(module), self.known
-        new = key not in known
+        first_sight = key not in known
+        new = first_sight or known[key].lazy
         parameters = list(module.parameters())
         # By id, because some modules define their own equality and hash.
-        reference = weakref.ref(module, lambda _: known.pop(key, None))
+        reference = weakref.ref(module, partial(known.pop, key))
         model = known[key] = Model(reference, parameters[0] if parameters else None)
+        model.lazy = any(map(nn.parameter.is_lazy, parameters))
         if parameters:
             places = dict.fromkeys(parameter.device for parameter in parameters)
             for device in sorted(places, key=lambda device: device.type == "cpu"):
-                self._recorder.see(device)
+                self._recorder.link.see(device)
             for index in getattr(module, "device_ids", ()) if isinstance(module, nn.DataParallel) else ():
-                self._recorder.see(torch.device("cuda", index))
-        if parameters and new:
-            described = self._recorder.rank.state.setdefault("models", [])
-            if len(described) < _MOST_DESCRIBED:
-                described.append(_describe(module, parameters))
-            for listener in self.on_meet:
-                listener(module)
+                self._recorder.link.see(torch.device("cuda", index))
+        described = self._recorder.rank.state.setdefault("models", []) if parameters else []
+        if parameters and new and not model.lazy and len(described) < _MOST_DESCRIBED:
+            described.append(_describe(module, parameters))
+        for listener in self.on_meet if parameters and first_sight else ():
+            listener(module)
         return model
 
     def __iter__(self) -> Iterator[nn.Module]:

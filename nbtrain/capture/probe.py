@@ -71,6 +71,9 @@ class Probe:
     def install(self) -> None:
         raise NotImplementedError
 
+    def reset(self) -> None:
+        """Forget any call that is under way, after an interrupt."""
+
     def remove(self) -> None:
         self.on = False
         self._undo.close()
@@ -102,6 +105,9 @@ class Probe:
             except Exception as error:
                 self.fail(error)
                 return None
+            except BaseException:
+                self.recorder.interrupted()
+                raise
             finally:
                 if dynamo is not None:
                     set_dynamo(dynamo)
@@ -116,38 +122,38 @@ class Probe:
             __tracebackhide__ = True
             if is_dynamo_compiling() or recorder.thread != get_ident() or flags.get(TRACING) or not self.on:
                 return original(*args, **kwargs)
-            dynamo = set_dynamo(None)
+            dynamo = token = result = raised = None
             try:
-                token = before(*args, **kwargs)
-            except Exception as error:
-                token = None
-                self.fail(error)
-            finally:
+                dynamo = set_dynamo(None)
+                try:
+                    token = before(*args, **kwargs)
+                except Exception as error:
+                    self.fail(error)
                 if dynamo is not None:
                     set_dynamo(dynamo)
-            if token is None:
-                return original(*args, **kwargs)
-            result = raised = None
-            try:
-                result = original(*args, **kwargs)
-                return result
-            except BaseException as error:
-                raised = error
+                try:
+                    result = original(*args, **kwargs)
+                    return result
+                except BaseException as error:
+                    raised = error
+                    raise
+                finally:
+                    if token is not None and self.on and recorder.thread is not None:
+                        if dynamo is not None:
+                            set_dynamo(None)
+                        try:
+                            if raised is not None:
+                                recorder.blame(raised)
+                            after(token, result, raised)
+                        except Exception as error:
+                            self.fail(error)
+                    raised = None  # or the traceback and this frame would keep each other alive
+            except KeyboardInterrupt:
+                recorder.interrupted()
                 raise
             finally:
                 if dynamo is not None:
-                    set_dynamo(None)
-                try:
-                    if self.on and recorder.thread is not None:
-                        if raised is not None:
-                            recorder.blame(raised)
-                        after(token, result, raised)
-                except Exception as error:
-                    self.fail(error)
-                finally:
-                    raised = None  # or the traceback and this frame would keep each other alive
-                    if dynamo is not None:
-                        set_dynamo(dynamo)
+                    set_dynamo(dynamo)
 
         return uncompiled(call)
 

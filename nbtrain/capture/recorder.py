@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from nbtrain.capture import backlog as backlogs
 from nbtrain.capture.backlog import Backlog
 from nbtrain.capture.boundaries import Boundaries
 from nbtrain.capture.labelling import Labeller
+from nbtrain.capture.link import DeviceLink
 from nbtrain.capture.meters import MemoryOption, Meters
 from nbtrain.capture.preview import open_steps, step_now
 from nbtrain.capture.region_book import RegionBook
@@ -50,6 +52,12 @@ class Options:
     find_syncs: bool = False
 
 
+def _identity(error: BaseException) -> object:
+    """Tells exceptions apart without keeping one alive. Ids alone are reused."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return id(error), type(error), places[-1:]
+
+
 class Recorder:
     """Belongs to the thread that started it. Other threads may only `post` to it and use `regions`.
 
@@ -71,6 +79,7 @@ class Recorder:
         self.reader = devices.new_reader()
         self.rows = StepRows(rank, self.started, options.first_step)
         self.backlog = Backlog(Labeller(self.rows))
+        self.link = DeviceLink(self)
         self.boundaries = Boundaries(self)
         self.regions = RegionBook(self)
         self.probes: dict[type, Any] = {}
@@ -84,16 +93,15 @@ class Recorder:
         self.on_totals: list[Callable[[], None]] = [self.rows.write_gaps, self.regions.write]
         self.on_device: list[Callable[[], None]] = []  # the measurements moved to another device
         self.on_recover: Callable[[], None] | None = None
-        self.blamed = (0, OTHER)  # an exception's id, and its phase
+        self._blamed: tuple[object, int] = (None, OTHER)
         self.lapped = False  # memory was read at the end of the latest phase
         self._posted: deque[Callable[[], None]] = deque()
         self._next_tick = self._next_totals = 0.0
-        self._lost_timeline = False
 
     def start(self) -> None:
         self.meters.start()
         devices.synchronize_all()
-        self._find_timeline()
+        self.link.find_timeline()
         self.started = self.rows.started = self.stretch.start = clock.now()
         self._next_tick, self._next_totals = self.started + _TICK_S, self.started + 1.0
         self.overdue = self._next_tick + _PATIENCE_S
@@ -112,7 +120,7 @@ class Recorder:
 
     def switch(self, phase: int, line: Line = NOWHERE) -> int:
         """Begin a phase, and return the one that it interrupts."""
-        mark = self.device_mark() if self.uses_device else None
+        mark = self.link.mark() if self.uses_device else None
         self.stretch.marks.append((phase, clock.now(), mark, line))
         outer, self.phase = self.phase, phase
         self.lapped = False
@@ -120,7 +128,7 @@ class Recorder:
 
     def leave(self, outer: int, line: Line = NOWHERE) -> None:
         """Go back to the phase that was interrupted."""
-        mark, marks = self.device_mark() if self.uses_device else None, self.stretch.marks
+        mark, marks = self.link.mark() if self.uses_device else None, self.stretch.marks
         marks.append((outer, clock.now(), mark, line))
         self.phase, self.lapped = outer, False
         if len(marks) > _LONGEST_STRETCH:
@@ -136,6 +144,7 @@ class Recorder:
         fresh.marks.append(ended.marks[-1])
         fresh.start = now = ended.marks[-1][1]
         if ended.dropped and self.backlog.timeline is not None:
+            # Its first mark is the other's last, which may be one of those that were given up.
             fresh.dropped = ended.marks[-1][2] is None
         if self.meters.watch is not None:
             self.lap_memory()
@@ -143,8 +152,7 @@ class Recorder:
             self._posted.popleft()()
         for listener in self.on_cut:
             listener(ended)
-        self.stretch = fresh
-        backlog = self.backlog
+        self.stretch, backlog = fresh, self.backlog
         backlog.stretches.append(ended)
         if now >= self._next_tick or backlog.unread_marks > backlogs.MOST_MARKS // 2:
             self.tick()
@@ -156,9 +164,10 @@ class Recorder:
         """Cut without ending the batch, so that a long stretch stays small and the view stays fresh."""
         phase, ended = self.phase, self.stretch
         ended.unfinished = not (ended.lead_in or ended.spent)
-        line = ended.marks[-1][3]
+        line, inputs = ended.marks[-1][3], ended.inputs
         fresh = self.cut(line)
         fresh.lead_in, fresh.spent = ended.lead_in, ended.spent
+        fresh.inputs = None if inputs is None else 0  # counted already
         if self.backlog.timeline is None:
             self.backlog.advance()
         self.switch(phase, line)
@@ -168,7 +177,11 @@ class Recorder:
         stretch = self.stretch
         long = len(stretch.logs) + len(stretch.waiting) > _LONGEST_STRETCH
         if self.phase == OTHER and (long or clock.now() > self.overdue):
-            self.relieve()
+            try:
+                self.relieve()
+            except KeyboardInterrupt:
+                self.interrupted()
+                raise
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
@@ -187,10 +200,22 @@ class Recorder:
         if self.phase == OPTIMIZER and self.on_recover is not None:
             self.on_recover()
 
+    def interrupted(self) -> None:
+        """A KeyboardInterrupt may have cut our own code short, and the user's code may carry on after it."""
+        if self.thread == threading.get_ident():
+            for probe in self.probes.values():
+                probe.reset()
+            if self.phase != OTHER:
+                self.switch(OTHER)
+
     def blame(self, error: BaseException) -> None:
         """Remember the innermost phase that an exception passed through."""
-        if self.blamed[0] != id(error) and not isinstance(error, StopIteration):
-            self.blamed = (id(error), self.phase)
+        if not isinstance(error, StopIteration) and self._blamed[0] != (key := _identity(error)):
+            self._blamed = (key, self.phase)
+
+    def phase_of(self, error: BaseException) -> int:
+        key, phase = self._blamed
+        return phase if key == _identity(error) else self.phase
 
     def lap_memory(self) -> None:
         reading = self.meters.lap()
@@ -233,51 +258,9 @@ class Recorder:
         else:
             callback(stretch)
 
-    def device_mark(self) -> Any | None:
-        """A mark on the device's timeline, which the caller hands to `backlog.release` when done with it."""
-        backlog = self.backlog
-        try:
-            if self.options.sync:
-                self.meters.device.synchronize()
-            if backlog.timeline is None:
-                return None
-            mark = backlog.timeline.mark()
-        except Exception as error:
-            self._lose_timeline(error)
-            return None
-        self.capturing = mark is None
-        if mark is None:
-            return None
-        backlog.unread_marks += 1
-        if backlog.unread_marks > backlogs.MOST_MARKS:
-            backlog.release(mark)
-            self.stretch.dropped = True
-            self.rank.note("The device fell far behind the host, so some of its timings were dropped.")
-            return None
-        return mark
-
-    def see(self, device: torch.device) -> None:
-        """A model is about to run on `device`."""
-        if self.meters.wants(device):
-            self._move(device)
-        else:
-            self.meters.also_watch(device)
-            self.follow_cuda()
-
-    def follow_cuda(self) -> None:
-        """Start using CUDA's clock and allocator if the user's code has started CUDA since."""
-        meters = self.meters
-        if self.backlog.timeline is None and devices.cuda_started():
-            if not meters.settled and meters.device.torch_device.type != "cuda":
-                self._move(devices.resolve(None).torch_device)
-            elif meters.device.torch_device.type == "cuda" and not self._lost_timeline:
-                self._find_timeline()
-                for listener in self.on_device if self.backlog.timeline is not None else ():
-                    listener()
-
     def tick(self) -> None:
         """Collect what the device has finished, and let the views catch up."""
-        self.follow_cuda()
+        self.link.follow_cuda()
         self.collect()
         now = clock.now()
         age = now - self.started
@@ -301,7 +284,7 @@ class Recorder:
             self.regions.collect()
             self.backlog.advance()
         except Exception as error:
-            self._lose_timeline(error)
+            self.link.lose(error)
 
     def write_totals(self) -> None:
         for listener in self.on_totals:
@@ -310,25 +293,32 @@ class Recorder:
     def finish(self, *, wait: bool = True) -> None:
         """End the last step and settle the tables. Without `wait`, the device is not touched again."""
         self.thread = None
-        state = self.rank.state
-        try:
-            for listener in self.on_stop:
-                listener()
-            if wait:
-                self.follow_cuda()
-                self._wait()
-            state["wall_ms"] = (clock.now() - self.started) * 1e3
-            self._end_last_stretch()
+        with contextlib.ExitStack() as ending:
+            ending.callback(self._close)
+            # Also after a second Ctrl-C, which on a busy device lands in one of the waits.
+            ending.callback(self._settle)
+            try:
+                for listener in self.on_stop:
+                    listener()
+                if wait:
+                    self.link.follow_cuda()
+                    self._wait()
+            finally:
+                self.rank.state["wall_ms"] = (clock.now() - self.started) * 1e3
+                self._end_last_stretch()
             if wait:
                 self.collect(wait=True)
-            self.backlog.advance(give_up=True)
-            self.backlog.labeller.finish()
-            self._place_steps()
-            self.write_totals()
-        finally:
-            self.rank.open_steps = self.rank.open_metrics = list
-            self.regions.close()
-            self.meters.close()
+
+    def _settle(self) -> None:
+        self.backlog.advance(give_up=True)
+        self.backlog.labeller.finish()
+        self._place_steps()
+        self.write_totals()
+
+    def _close(self) -> None:
+        self.rank.open_steps = self.rank.open_metrics = list
+        self.regions.close()
+        self.meters.close()
 
     def _wait(self) -> None:
         try:
@@ -336,7 +326,7 @@ class Recorder:
                 self.switch(OTHER)
             devices.synchronize_all()
         except Exception as error:
-            self._lose_timeline(error)
+            self.link.lose(error)
 
     def _end_last_stretch(self) -> None:
         # The mark of the final gap ends it: the last step ends with its last phase.
@@ -353,40 +343,3 @@ class Recorder:
         if rows.first_start_s is not None:
             state["before_ms"] = rows.first_start_s * 1e3
             state["after_ms"] = max(state["wall_ms"] - state["before_ms"] - rows.total_ms, 0.0)
-
-    def _move(self, device: torch.device) -> None:
-        if self.backlog.timeline is not None:
-            # Marks on two cards cannot be compared, and these are from before any model ran.
-            self._forget_marks()
-        self.meters.move(device)
-        self.stretch.peak = self.stretch.end = self.stretch.reserved = None
-        if len(self.rank["steps"]):
-            self.rank.note(f"The model moved to {device}; the steps before that were measured on the host.")
-        self._find_timeline()
-        for listener in self.on_device:
-            listener()
-
-    def _find_timeline(self) -> None:
-        device = self.meters.device
-        self.backlog.timeline = device.timeline()
-        self.uses_device = self.options.sync or self.backlog.timeline is not None
-        self.rank.state["time_source"] = "host clock" if self.backlog.timeline is None else "CUDA events"
-        self.rank.state["device"] = device.describe()
-
-    def _forget_marks(self) -> None:
-        for stretch in (*self.backlog.stretches, self.stretch):
-            stretch.marks = [(phase, time, None, line) for phase, time, _, line in stretch.marks]
-        self.regions.forget_marks()
-        self.backlog.timeline, self.backlog.unread_marks, self.capturing = None, 0, False
-
-    def _lose_timeline(self, error: Exception) -> None:
-        # Most often this is the user's own asynchronous CUDA error, which their next call raises again.
-        if self.backlog.timeline is not None:
-            for stretch in (*self.backlog.stretches, self.stretch):
-                stretch.dropped = True
-        self._forget_marks()
-        self.backlog.advance(give_up=True)
-        if not self._lost_timeline:
-            self._lost_timeline = True
-            message = f"Reading the device failed ({error!r}), so later times are the host's."
-            self.rank.note(message, warn=True)

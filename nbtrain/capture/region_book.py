@@ -69,11 +69,11 @@ class RegionBook:
         if recorder.thread == get_ident():
             stack = self._own
             if not stack and not recorder.meters.settled:
-                recorder.follow_cuda()
+                recorder.link.follow_cuda()
             if memory:
                 watch = recorder.meters.watch_part()
             if recorder.uses_device:
-                mark = recorder.device_mark()
+                mark = recorder.link.mark()
         else:
             stack = vars(self._foreign).setdefault("stack", [])
         parent = stack[-1][1] if stack else self._root
@@ -82,7 +82,7 @@ class RegionBook:
     def exit(self, owner: object) -> None:
         recorder = self._recorder
         own = recorder.thread == get_ident()
-        end = recorder.device_mark() if own and recorder.uses_device else None
+        end = recorder.link.mark() if own and recorder.uses_device else None
         now = clock.now()
         stack = self._own if own else vars(self._foreign).get("stack", [])
         if stack and stack[-1][0] is owner:

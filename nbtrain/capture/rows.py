@@ -164,7 +164,8 @@ class StepRows:
 
     def _values(self, step: Stretch) -> dict[str, float]:
         """The step's loss, gradient norm and rate. Captured values with no column join its logs."""
-        updates = step.updates or [(0, step.loss, step.grad_norm, [], False)]
+        own_loss = step.functional_loss if step.loss is None else step.loss
+        updates = step.updates or [(0, own_loss, step.grad_norm, [], False)]
         captured = _named_values(updates)
         values = dict(captured)
         if len(values) < len(captured):

@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 
 from nbtrain.capture.backwards import BackwardProbe
 from nbtrain.capture.gradients import GradientProbe
-from nbtrain.capture.probe import Probe
+from nbtrain.capture.probe import After, Before, Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.updates import UpdateProbe
 
@@ -24,10 +24,18 @@ class ScalerProbe(Probe):
         self._updates: UpdateProbe = recorder.probes[UpdateProbe]
 
     def install(self) -> None:
-        self.wrap(GradScaler, "scale", self._before_scale, self._after_scale)
-        self.wrap(GradScaler, "unscale_", self._before_unscale, self.leave)
-        self.wrap(GradScaler, "step", self._before_step, self._after_step)
-        self.wrap(GradScaler, "update", self._before_unscale, self.leave)
+        observers: dict[str, tuple[Before, After]] = {
+            "scale": (self._before_scale, self._after_scale),
+            "unscale_": (self._before_unscale, self.leave),
+            "step": (self._before_step, self._after_step),
+            "update": (self._before_unscale, self.leave),
+        }
+        # FSDP's scaler has methods of its own.
+        kinds: list[type] = [GradScaler]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            for name in observers.keys() & vars(kind).keys():
+                self.wrap(kind, name, *observers[name])
 
     def _before_scale(self, scaler: GradScaler, outputs: Any) -> tuple[GradScaler, Any] | None:
         return (scaler, outputs) if scaler.is_enabled() and not self.recorder.capturing else None
@@ -39,10 +47,11 @@ class ScalerProbe(Probe):
             read = self.recorder.reader.read
             scale = self._gradients.scale = read(scaler._scale)
             is_scalar = isinstance(loss, Tensor) and loss.numel() == 1
-            self._backward.scaled = (id(result), read(loss) if is_scalar else None, scale)
+            self._backward.losses.scaled(result, read(loss) if is_scalar else None, scale)
 
     def _before_unscale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         self._gradients.scale = None
+        self._backward.losses.forget_scaled()
         return self._updates.enter() if scaler.is_enabled() else None
 
     def _before_step(self, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

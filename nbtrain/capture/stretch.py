@@ -58,6 +58,7 @@ class Stretch:
     optimizers = 0  # a bit for each optimizer that stepped
     # For a step with no optimizer: what it backpropagated, and the norm that this left.
     loss: float | None = None
+    functional_loss: float | None = None
     grad_norm: float | None = None
 
     lead_in = False  # nothing has happened yet in the profile
@@ -122,6 +123,7 @@ class Stretch:
         self.backwards += later.backwards
         self.optimizers |= later.optimizers
         self.loss = _sum(self.loss, later.loss)
+        self.functional_loss = _sum(self.functional_loss, later.functional_loss)
         self.grad_norm = self.grad_norm if later.grad_norm is None else later.grad_norm
         self.dropped |= later.dropped
         self.epoch_start |= later.epoch_start

@@ -5,25 +5,26 @@ from __future__ import annotations
 import functools
 import math
 import sys
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nbtrain.capture.backwards import BackwardProbe, first_value
+from nbtrain.capture.backwards import BackwardProbe
 from nbtrain.capture.compiling import uncompiled
 from nbtrain.capture.forwards import ForwardProbe
 from nbtrain.capture.gradients import GradientProbe, Layers, Norms
+from nbtrain.capture.losses import first_value
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.ratios import WeightSample
 from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.slots import Slots
 from nbtrain.capture.sources import Line, calling_line
-from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER, OVERHEAD, Stretch
+from nbtrain.capture.stretch import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, OVERHEAD, Stretch
 from nbtrain.devices import clock
 from nbtrain.devices.base import Later
 
@@ -49,6 +50,10 @@ def _evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return closure(*args, **kwargs)
 
 
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 class _Underway:
     """One update, from the start of `step()` until its values have arrived."""
 
@@ -60,6 +65,7 @@ class _Underway:
     skipped = False
     found_inf: Later | None = None
     evaluations = 0
+    parameters: Sequence[int] = ()  # their ids, where the loss depends on them
     waits = False  # some of its values are on their way from a device
 
     def __init__(self, slot: int, outer: int, line: Line) -> None:
@@ -73,10 +79,12 @@ class UpdateProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._backward: BackwardProbe = recorder.probes[BackwardProbe]
+        self._losses = self._backward.losses
         self._gradients: GradientProbe = recorder.probes[GradientProbe]
-        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._slots = Slots(recorder.rank)
         self._underway: _Underway | None = None
         self._depth = 0
+        self._any_zeroed = False  # gradients were thrown away since the last update
         self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
         self._without_optimizer = self._gradients.guarded(self._after_backward)
         # Set by other probes: called with each optimizer and its slot, just before and after it steps.
@@ -86,17 +94,27 @@ class UpdateProbe(Probe):
     def install(self) -> None:
         self.undo(register_optimizer_step_pre_hook(self.guarded(self._before_step)).remove)
         self.undo(register_optimizer_step_post_hook(self.guarded(self._after_step)).remove)
-        self.wrap(Optimizer, "zero_grad", self.enter, self.leave)
+        self.wrap(Optimizer, "zero_grad", self._before_zeroing, self.leave)
+        self.wrap(nn.Module, "zero_grad", self._before_zeroing, self.leave)
         if self.recorder.options.grad_norms:
             self._backward.on_end.append(self._without_optimizer)
         self.recorder.on_recover = self._recover
 
-    def enter(self, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
+    def reset(self) -> None:
+        self._underway, self._depth = None, 0
+
+    def enter(self) -> tuple[int, Line] | None:
         """Begin optimizer work that is not an update."""
         if self.recorder.phase != OTHER:
             return None
-        line = calling_line(3)
+        line = calling_line(4)
         return self.recorder.switch(OPTIMIZER, line), line
+
+    def _before_zeroing(self, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._losses.pending and not self._losses.muted and self.recorder.phase != BACKWARD:
+            self._losses.zeroed(owner.parameters() if isinstance(owner, nn.Module) else _parameters(owner))
+            self._any_zeroed = True
+        return self.enter()
 
     def skip(self, optimizer: Optimizer) -> None:
         """The loss scaler did not call `optimizer.step()`."""
@@ -104,24 +122,6 @@ class UpdateProbe(Probe):
         update.skipped = True
         self._measure(optimizer, update)
         self._end(update)
-
-    def _slot(self, optimizer: Optimizer) -> int:
-        """Optimizers are numbered as they first step. One that replaces a dead one takes its number."""
-        free = None
-        for slot, reference in enumerate(self._optimizers):
-            known = reference()
-            if known is optimizer:
-                return slot
-            if known is None and free is None:
-                free = slot
-        names = self.recorder.rank.state.setdefault("optimizers", [])
-        if self._without_optimizer in self._backward.on_end:
-            self._backward.on_end.remove(self._without_optimizer)
-        if free is None:
-            free = len(self._optimizers)
-        self._optimizers[free : free + 1] = [weakref.ref(optimizer)]
-        names[free : free + 1] = [type(optimizer).__name__]
-        return free
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
@@ -148,13 +148,13 @@ class UpdateProbe(Probe):
 
     def _before_closure(self, *args: Any, **kwargs: Any) -> _Underway | None:
         if self._underway is not None:
-            self._backward.muted = self._underway.evaluations > 0
+            self._losses.muted = self._underway.evaluations > 0
         return self._underway
 
     def _after_closure(self, update: _Underway, result: Any, error: BaseException | None) -> None:
-        self._backward.muted = False
+        self._losses.muted = False
         update.evaluations += 1
-        optimizer = self._optimizers[update.slot]()
+        optimizer = self._slots.optimizer(update.slot)
         if update.evaluations == 1 and error is None and optimizer is not None:
             self._measure(optimizer, update)
 
@@ -178,13 +178,17 @@ class UpdateProbe(Probe):
         """`step()` raised, and the user's code carried on."""
         update, self._underway, self._depth = self._underway, None, 0
         if update is not None:
-            self.recorder.when_read([], lambda stretch: self._backward.take_loss())  # type: ignore[arg-type]
+            self.recorder.when_read([], lambda stretch: self._losses.take())  # type: ignore[arg-type]
             self.recorder.switch(update.outer)
 
     def _begin(self, optimizer: Optimizer, line: Line) -> _Underway:
         recorder = self.recorder
-        slot, outer = self._slot(optimizer), recorder.phase
+        slot, outer = self._slots.of(optimizer), recorder.phase
+        if self._without_optimizer in self._backward.on_end:
+            self._backward.on_end.remove(self._without_optimizer)
         recorder.boundaries.before_update(slot, line)
+        if outer == FORWARD and recorder.phase != FORWARD:
+            outer = OTHER
         recorder.switch(OPTIMIZER, line)
         return _Underway(slot, outer, line)
 
@@ -193,6 +197,9 @@ class UpdateProbe(Probe):
         recorder, gradients = self.recorder, self._gradients
         if recorder.capturing:
             return
+        self._losses.pending = False
+        if self._any_zeroed:
+            self._any_zeroed, update.parameters = False, list(map(id, _parameters(optimizer)))
         for group in optimizer.param_groups:
             rate = group.get("lr")
             if type(rate) is not float:
@@ -219,7 +226,7 @@ class UpdateProbe(Probe):
 
     def _measure_gradients(self, optimizer: Optimizer, update: _Underway) -> None:
         gradients, scale = self._gradients, vars(optimizer).get("grad_scale")
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = _parameters(optimizer)
         update.waits = True
         update.norms = gradients.measure(
             parameters, self.recorder.reader.read(scale) if isinstance(scale, Tensor) else None
@@ -237,7 +244,7 @@ class UpdateProbe(Probe):
         if update.waits or recorder.backlog.awaited:
             self._await(update)
         else:
-            loss = self._backward.take_loss()
+            loss = self._losses.take(update.parameters)
             stretch.updates.append((update.slot, loss, update.total, update.rates, update.skipped))
         slow = recorder.meters.watch is not None and clock.now() - stretch.start > _SLOW_STEP_S
         if slow:
@@ -276,7 +283,7 @@ class UpdateProbe(Probe):
             if update.sampled or first_bad:
                 ratios = None if update.weights is None or skipped else update.weights.by_parameter()
                 self._gradients.keep(stretch, layers, each, ratios)
-        stretch.updates.append((update.slot, self._backward.take_loss(), total, rates, skipped))
+        stretch.updates.append((update.slot, self._losses.take(update.parameters), total, rates, skipped))
 
     def _after_backward(self) -> None:
         """Until an optimizer shows itself, each backward is a step, and the norm is that of the models."""

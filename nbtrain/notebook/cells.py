@@ -84,7 +84,11 @@ class Cell:
         return value
 
     def _namespaces(self, local: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self._shell.user_global_ns, self._shell.user_ns if local is None else local
+        shell = self._shell
+        if local is None or local is shell.user_ns:
+            return shell.user_global_ns, shell.user_ns
+        # In a function. A comprehension sees only the globals, so the locals must be among them.
+        return {**shell.user_global_ns, **local}, local
 
 
 class AwaitCellMagic:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 import textwrap
 from typing import Any
 
@@ -40,6 +41,9 @@ def _flags_only(shell: Any, line: str) -> argparse.Namespace:
     flags, rest = parser.split(shell.var_expand(line))
     if rest and not rest.startswith("#"):
         parser.error(f"{rest!r} is not a flag; put code on the next line, and a name after --name")
+    for folder in (vars(flags).get("save"), vars(flags).get("tensorboard")):
+        if folder and re.search(r"\{.*\}|\$\w", folder):
+            parser.error(f"{folder} could not be filled in; define its variable in an earlier cell")
     return flags
 
 

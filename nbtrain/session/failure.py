@@ -24,8 +24,7 @@ def describe_failure(recorder: Recorder, error: BaseException) -> ErrorInfo:
     """Call it before the recorder finishes. Whatever cannot be found out is left out."""
     info = ErrorInfo(type=type(error).__name__)
     with contextlib.suppress(Exception):
-        blamed, phase = recorder.blamed
-        info["phase"] = PHASES[phase if blamed == id(error) else recorder.phase]
+        info["phase"] = PHASES[recorder.phase_of(error)]
         info["step"] = recorder.step if recorder.boundaries.has_begun else None
         info["message"] = str(error)[:_LONGEST_MESSAGE]
         from nbtrain.memory.holding import is_out_of_memory, largest_holders

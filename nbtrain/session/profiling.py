@@ -203,6 +203,10 @@ class _Session:
                     recorder.finish(wait=self._wait_for_device)
                 except Exception as error:
                     rank.note(f"The last steps are missing, after {error!r}.", warn=True)
+                except BaseException as interrupt:
+                    self._ending = self._ending or interrupt
+                    rank.note("The wait for the device was interrupted, so the last steps lack their values.")
+                    raise
 
     def _settle_status(self) -> None:
         self._rank.state["status"] = status_after(self._ending)

@@ -120,7 +120,7 @@ class Run:
 
     @property
     def meta(self) -> dict[str, Any]:
-        """The name, options, config and environment; and under "ranks", each rank's device, sources and notes."""
+        """The name, options, config and environment; under "ranks", the device, sources and notes."""
         ranks = [{"rank": rank.rank, **rank.state} for rank in self._record.ranks]
         return {**self._record.meta, "ranks": ranks}
 

@@ -207,3 +207,28 @@ def test_the_users_asynchronous_error_passes_through_with_a_partial_run(card, mo
     assert (raised.value, run.status, len(run.steps), len(warned)) == (mine, "failed", 3, 1)
     # The host's 0 ms must not pass for the card's time.
     assert not (run.steps.forward_ms == 0).any()
+
+
+def test_marks_on_an_idle_side_stream_do_not_count_the_queue_again(card):
+    step, side = trainer(Planted(lambda: card.kernel(30)), "cuda"), torch.cuda.Stream()
+    with quietly() as run:
+        batches = iter(DataLoader(range(20)))
+        for _ in range(20):
+            with torch.cuda.stream(side):
+                next(batches)
+            torch.cuda.current_stream().wait_stream(side)
+            step()
+    assert run.steps.step_ms.tolist() == pytest.approx([30] * 20, abs=1)
+
+
+def test_an_interrupt_in_the_closing_wait_keeps_the_steps(card):
+    def interrupted(*args):
+        raise KeyboardInterrupt
+
+    step = trainer(Planted(lambda: card.kernel(30)), "cuda")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt), quietly() as run:  # noqa: PT012
+        for _ in range(20):
+            step()
+        patch.setattr(torch.cuda, "synchronize", interrupted)
+    assert (len(run.steps), run.status) == (20, "interrupted")
+    assert "interrupted" in state(run)["notes"][0]

@@ -26,7 +26,7 @@ def has_report(reply):
 
 def test_variables_stay_and_the_last_expression_shows(notebook):
     reply = notebook.ok(
-        '%%gputime -o first\nfor i in range(3):\n    one()\n'
+        "%%gputime -o first\nfor i in range(3):\n    one()\n"
         'text = """a\n  {b}"""\nprint("hi")\n[i * k for k in (1, 2)]'
     )
     assert (reply.result, reply.stdout) == ("[2, 4]", "hi\n")
@@ -96,6 +96,7 @@ def test_a_syntax_error_runs_nothing(notebook):
         ("--first-step one", "one"),
         ("--device tpu", "tpu"),
         ("--config missing", "missing"),
+        ("--save runs/{missing}", "missing"),
         ("baseline", "--name"),
     ],
 )
@@ -118,7 +119,7 @@ def test_flags_mirror_the_arguments(notebook):
 
 def test_the_line_form_keeps_its_code_as_typed_and_sees_locals(notebook):
     notebook.ok(
-        "i = 'global'\ndef f(i):\n    value = %gputime --no-report {i: '--sync  $i'}\n    return value"
+        "i = 'global'\ndef f(i):\n    value = %gputime --no-report {i: '--sync  $i' for _ in 'x'}\n    return value"
     )
     assert notebook.value("f(4)") == {4: "--sync  $i"}
     assert notebook.ok("%gputime --no-report -- -len('ab')").result == "-2"
