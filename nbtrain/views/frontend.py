@@ -6,7 +6,6 @@ All that the views need of IPython's and ipywidgets' private parts is read here,
 from __future__ import annotations
 
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -57,14 +56,13 @@ class CellWatch:
     """Tells a view when its cell ends, and when the user's code clears the cell's outputs."""
 
     def __init__(self, shell: Any, *, on_end: Callable[[], None], on_clear: Callable[[], None]) -> None:
-        self._shell, self._on_end, self._on_clear = shell, on_end, on_clear
-        self._publisher = shell.display_pub
-        # The publisher keeps its hooks by thread, so only the thread that adds one can remove it.
-        self._hooked = threading.current_thread() is threading.main_thread() and hasattr(
-            self._publisher, "register_hook"
-        )
-        if self._hooked:
-            self._publisher.register_hook(self._published)
+        self._shell, self._on_end, self._publisher = shell, on_end, shell.display_pub
+        self._on_clear = on_clear
+        # The publisher's own hooks are not told of a clear in the ipykernel that Colab has.
+        if not isinstance(self._publisher.clear_output, _WatchedClear):
+            self._publisher.clear_output = _WatchedClear(self._publisher)
+        self._clear: _WatchedClear = self._publisher.clear_output
+        self._clear.listeners.append(on_clear)
         shell.events.register("post_run_cell", self._cell_ended)
         self._watching = True
 
@@ -72,17 +70,33 @@ class CellWatch:
         if self._watching:
             self._watching = False
             self._shell.events.unregister("post_run_cell", self._cell_ended)
-            if self._hooked:
-                self._publisher.unregister_hook(self._published)
+            self._clear.remove(self._on_clear)
 
     def _cell_ended(self, result: object = None) -> None:
         self.stop()
         self._on_end()
 
-    def _published(self, message: dict[str, Any]) -> dict[str, Any]:
-        if self._watching and message.get("msg_type") == "clear_output" and not _inside_output_widget():
-            self._on_clear()
-        return message
+
+class _WatchedClear:
+    """Stands in for a publisher's `clear_output` for as long as it has a listener."""
+
+    def __init__(self, publisher: Any) -> None:
+        self.listeners: list[Callable[[], None]] = []
+        self._publisher, self._original = publisher, publisher.clear_output
+        self._was_patched = "clear_output" in vars(publisher)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._original(*args, **kwargs)
+        if not _inside_output_widget():
+            for listener in list(self.listeners):
+                listener()
+
+    def remove(self, listener: Callable[[], None]) -> None:
+        self.listeners.remove(listener)
+        if not self.listeners and self._publisher.clear_output is self:
+            del self._publisher.clear_output
+            if self._was_patched:
+                self._publisher.clear_output = self._original
 
 
 class Output:

@@ -16,6 +16,7 @@ from nbtrain.record.model import Record
 from nbtrain.views import assets
 from nbtrain.views.bundle import report_bundle
 from nbtrain.views.charts import charts_html
+from nbtrain.views.curves import plot_curves
 from nbtrain.views.palette import DARK, LIGHT
 from nbtrain.views.picture import plot_record, png_of
 from tests.records import make_record
@@ -108,3 +109,9 @@ def test_a_divergence_does_not_flatten_the_picture_of_the_steps_before_it():
     assert 4 < top([*np.linspace(4, 2, 60), 1e4, 1e30]) < 5
     assert top([4.0, *np.full(60, 1e-3)]) > 4, "a loss that falls at once keeps its start"
     assert top(np.repeat([1.0, 100.0], 30)) > 100, "and a lasting change is no outlier"
+
+
+def test_a_curve_does_not_hide_an_equal_one():
+    curves = {"before": ([0, 1], [2, 1]), "after": ([0, 1], [2, 1]), "other": ([0, 1], [3, 1])}
+    lines = plot_curves(curves, title="loss", unit="step").axes[0].lines
+    assert [line.is_dashed() for line in lines] == [False, True, False]

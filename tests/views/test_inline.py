@@ -124,6 +124,15 @@ def test_a_view_that_outlives_its_cell_makes_no_output_elsewhere(kernel, live):
     assert [is_report(data) for data in final_outputs(first, later)] == [True]
 
 
+def test_a_cell_that_clears_its_outputs_gets_new_ones(kernel):
+    reply = kernel.ok(
+        "from IPython.display import clear_output\n"
+        "view = open_view(new_record(1), 'text', report=True); wait(view, 1); clear_output(); view.close()"
+    )
+    assert reply.kinds[-2:] == ["clear_output", "display_data"]
+    assert is_report(reply.displays[-1])
+
+
 def test_clearing_an_output_widget_does_not_repeat_the_dashboard(kernel):
     reply = kernel.ok(
         "view = open_view(new_record(1), 'widget', report=False); wait(view, 1)\n"
@@ -139,8 +148,9 @@ def test_a_loop_of_profiles_turns_to_text_reports(kernel):
 
 
 def test_fifty_reruns_leak_no_widget_hook_or_run(kernel):
-    hooks = "len(get_ipython().events.callbacks['post_run_cell']), len(get_ipython().display_pub._hooks)"
+    hooks = "len(get_ipython().events.callbacks['post_run_cell']), list(vars(get_ipython().display_pub))"
     kernel.ok("watch('widget', 0.5)")
+    assert not kernel.value("'clear_output' in vars(get_ipython().display_pub)")
     before = kernel.value(f"widgets(), {hooks}")
     for _ in range(50):
         kernel.ok("watch('widget', 0.5)")
