@@ -6,6 +6,7 @@ import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from nbtrain.views.palette import LIGHT
@@ -32,6 +33,10 @@ def plot_curves(
         axes.plot(positions, values, color=colour, linewidth=1.8)[0]
         for (positions, values), colour in zip(curves.values(), cycle(LIGHT.series))
     ]
+    # A curve that repeats an earlier one, as when a change left the loss alone, must not hide it.
+    for index, line in enumerate(lines):
+        if any(np.array_equal(line.get_xydata(), earlier.get_xydata()) for earlier in lines[:index]):
+            line.set_dashes((2, 1 + index))
     # Names are the user's text, in which a dollar sign must not start a formula.
     axes.set_title(title, loc="left", fontsize=10, color=LIGHT.text, parse_math=False)
     axes.set_xlabel(unit, fontsize=9, color=LIGHT.muted)
