@@ -59,7 +59,7 @@ class OpDive(Dive[_Ops]):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
         # nbtrain reads the loss within the backward phase.
         losses = self.recorder.probes[BackwardProbe].losses
-        self.wrap(losses, "add", lambda *_: self._look_away(ops), lambda *_: self._label(ops))
+        self.wrap(losses, "add", lambda *_, **__: self._look_away(ops), lambda *_: self._label(ops))
         self._label(ops)
         return ops
 
