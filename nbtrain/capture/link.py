@@ -58,8 +58,8 @@ class DeviceLink:
                 self._move(devices.resolve(None).torch_device)
             elif meters.device.torch_device.type == "cuda" and not self._lost:
                 self.find_timeline()
-                for listener in self._recorder.on_device if self._backlog.timeline is not None else ():
-                    listener()
+                if self._backlog.timeline is not None:
+                    self._announce()
 
     def find_timeline(self) -> None:
         device, state = self._meters.device, self._rank.state
@@ -93,7 +93,10 @@ class DeviceLink:
         if len(self._rank["steps"]):
             self._rank.note(f"The model moved to {device}; the steps before that were measured on the host.")
         self.find_timeline()
-        for listener in recorder.on_device:
+        self._announce()
+
+    def _announce(self) -> None:
+        for listener in self._recorder.on_device:
             listener()
 
     def _forget_marks(self) -> None:

@@ -178,7 +178,7 @@ class UpdateProbe(Probe):
         """`step()` raised, and the user's code carried on."""
         update, self._underway, self._depth = self._underway, None, 0
         if update is not None:
-            self.recorder.when_read([], lambda stretch: self._losses.take())  # type: ignore[arg-type]
+            self.recorder.when_read([], lambda stretch: self._losses.take())
             self.recorder.switch(update.outer)
 
     def _begin(self, optimizer: Optimizer, line: Line) -> _Underway:

@@ -119,7 +119,8 @@ def test_flags_mirror_the_arguments(notebook):
 
 def test_the_line_form_keeps_its_code_as_typed_and_sees_locals(notebook):
     notebook.ok(
-        "i = 'global'\ndef f(i):\n    value = %gputime --no-report {i: '--sync  $i' for _ in 'x'}\n    return value"
+        "i = 'global'\ndef f(i):\n"
+        "    value = %gputime --no-report {i: '--sync  $i' for _ in 'x'}\n    return value"
     )
     assert notebook.value("f(4)") == {4: "--sync  $i"}
     assert notebook.ok("%gputime --no-report -- -len('ab')").result == "-2"
