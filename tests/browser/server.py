@@ -63,16 +63,19 @@ class Server:
                 command, cwd=self.root, env=self.environment, stdout=log, stderr=log
             )
         try:
-            self.url = self._wait_for_address(home / "runtime" / f"jpserver-{self._process.pid}.json")
+            self._wait_until_it_answers(home / "runtime" / f"jpserver-{self._process.pid}.json")
         except BaseException:
             self.stop()
             raise
 
-    def _wait_for_address(self, info):
+    def _wait_until_it_answers(self, info):
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                return json.loads(info.read_text())["url"].rstrip("/")
+                # The address is written before the server listens.
+                self.url = json.loads(info.read_text())["url"].rstrip("/")
+                self.call("GET", "status")
+                return
             except (OSError, ValueError):
                 time.sleep(0.1)
         raise RuntimeError(f"JupyterLab did not start:\n{self.log.read_text()}")
