@@ -19,7 +19,8 @@ from torch.distributed import TCPStore, run
 
 listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]
-store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+options = {"multi_tenant": True, "master_listen_fd": listener.detach(), "use_libuv": False}
+store = TCPStore("127.0.0.1", port, is_master=True, **options)
 run.main(["--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2", "work.py"])
 """
 WORK = """
@@ -30,8 +31,9 @@ before = distributed.is_initialized(), distributed.rank(), distributed.local_ran
 distributed.init(timeout=120)
 model = distributed.wrap_ddp(torch.nn.Linear(1, 1))
 model(torch.tensor([float(distributed.rank())])).backward()
+sockets = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
 processes = psutil.Process(), psutil.Process().parent()
-addresses = {one.laddr.ip for each in processes for one in each.net_connections() if one.status == "LISTEN"}
+addresses = {one.laddr.ip for each in processes for one in sockets(each) if one.status == "LISTEN"}
 result = [*before, model.module.weight.grad.item(), distributed.all_reduce_mean(before[1]), *addresses]
 pathlib.Path(f"{distributed.rank()}.json").write_text(json.dumps(result))
 distributed.barrier()
@@ -41,7 +43,8 @@ torch.distributed.destroy_process_group()
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_init_starts_the_group_under_torchrun(launch, tmp_path):
-    launch(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    # In torch 2.6, only the store without libuv takes an open socket.
+    launch(USE_LIBUV=0, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     (tmp_path / "work.py").write_text(WORK)
     environment = {**os.environ, "PYTHONPATH": str(Path(nbtrain.__file__).parents[1])}
     with subprocess.Popen([sys.executable, "-c", TORCHRUN], cwd=tmp_path, env=environment) as job:
