@@ -141,10 +141,10 @@ def test_an_error_shows_the_cells_own_lines(notebook):
 
 
 def test_a_gputime_line_sets_the_jobs_options(notebook):
-    cell = "%%ranks 2\n%%gputime -o run --name pair --no-grad-norms --save runs --no-report\nsupport.train();"
-    reply = notebook.ok(cell)
+    flags = "-o run --name pair --no-grad-norms --save runs --no-live --no-report"
+    reply = notebook.ok(f"%%ranks 2\n%%gputime {flags}\nsupport.train();")
 
-    assert not any("text/html" in shown for shown in reply.displays)
+    assert reply.displays == []
     facts = "run.meta['name'], run.meta['options']['grad_norms'], run.path.parent.name, len(run.steps)"
     assert notebook.value(facts) == ("pair", False, "runs", 10)
 
