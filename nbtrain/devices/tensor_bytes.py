@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -32,10 +33,12 @@ class TensorBytesCounter:
         self._blocks: dict[int, int] = {}
         self._level = 0
         self._owner: tuple[int, int] | None = None
+        self._displaced = False
         self._undo = contextlib.ExitStack()
 
     def open(self) -> None:
-        if _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        running = _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+        if running or profiler_is_warming_up():
             raise ArgumentError(
                 'memory="exact" needs torch\'s profiler, which is already running and cannot be shared; '
                 "stop it first, or pass memory=True"
@@ -43,15 +46,35 @@ class TensorBytesCounter:
         self._blocks, self._level = {}, 0
         _start()
         self._owner = _here()
+        self._displaced = False
         self._undo.enter_context(_no_allocator_warnings())
+        self._give_way()
+
+    def _give_way(self) -> None:
+        """Stop before the user's profiler is prepared. A lap after that would make theirs crash."""
+        owner: Any = torch.autograd.profiler
+        prepare = owner._prepare_profiler
+
+        def prepare_theirs(*args: Any, **kwargs: Any) -> Any:
+            if self._owner == _here():
+                _stop()
+                self._owner, self._displaced = None, True
+            return prepare(*args, **kwargs)
+
+        def undo() -> None:
+            if owner._prepare_profiler is prepare_theirs:
+                owner._prepare_profiler = prepare
+
+        owner._prepare_profiler = prepare_theirs
+        self._undo.callback(undo)
 
     def take(self) -> Sample:
         peak = level = self._level
         # The profiler belongs to one thread. Any other gets the level at the owner's last lap.
-        if self._owner != _here():
+        if self._owner != _here() and not self._displaced:
             return peak, level, None, None
-        if torch.autograd.profiler._is_profiler_enabled or not _autograd._profiler_enabled():
-            self._owner = None
+        if self._displaced or not _autograd._profiler_enabled():
+            self._owner, self._displaced = None, False
             raise ArgumentError(
                 'torch\'s profiler was started while memory="exact" was using it, and it cannot be shared; '
                 "pass memory=True"
@@ -75,6 +98,16 @@ class TensorBytesCounter:
             self._blocks = {}
 
 
+def profiler_is_warming_up() -> bool:
+    """Such a profiler is prepared but not on. A recording now would use that up, and theirs would crash."""
+    # The search is slow, and is needed only once a `torch.profiler.profile` has entered itself here.
+    if not getattr(torch.autograd.profiler.KinetoStepTracker, "_step_dict", True):
+        return False
+    profilers = (each for each in gc.get_objects() if issubclass(type(each), torch.profiler.profile))
+    warming = torch.profiler.ProfilerAction.WARMUP
+    return any(getattr(each, "current_action", None) is warming for each in profilers)
+
+
 def _here() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
@@ -87,8 +120,9 @@ def _start() -> None:
     activities = {api.ProfilerActivity.CPU}
     with no_kineto_lines():
         _autograd._prepare_profiler(config, activities)
-        # Leaving out the operators' scope is what keeps this cheap.
-        _autograd._enable_profiler(config, activities, {api.RecordScope.USER_SCOPE})
+        # A scope that nothing uses. Operators would be costly, and a `record_function` block that stays
+        # open across a lap would write to memory that has been freed.
+        _autograd._enable_profiler(config, activities, {api.RecordScope.LITE_INTERPRETER})
 
 
 def _stop() -> list[Any]:

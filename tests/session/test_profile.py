@@ -73,6 +73,23 @@ def test_a_passing_tensor_shows_in_its_step_only(memory):
     assert run.peak_bytes - run.steps.peak_bytes[1] == pytest.approx(200 * MB, abs=8 * MB)
 
 
+def test_exact_memory_gives_way_to_a_scheduled_profiler():
+    model, traces = Net(), []
+    schedule = torch.profiler.schedule(wait=2, warmup=2, active=2, repeat=1)
+    with (
+        pytest.warns(nbtrain.NbtrainWarning, match="cannot be shared"),
+        torch.profiler.profile(
+            schedule=schedule, on_trace_ready=lambda done: traces.append(done.events())
+        ) as theirs,
+        quiet(memory="exact") as run,
+    ):
+        for batch in loader(8):
+            train(model, [batch])
+            theirs.step()
+    assert len(run.steps) == 8
+    assert any(event.name == "aten::linear" for event in traces[0])
+
+
 def test_validation_has_a_peak_of_its_own():
     model = Net()
     with quiet() as run:

@@ -6,7 +6,6 @@ the private calls beneath it.
 
 from __future__ import annotations
 
-import gc
 import os
 from bisect import bisect_right
 from collections import defaultdict
@@ -18,7 +17,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from nbtrain.capture.probe import Probe
-from nbtrain.devices.tensor_bytes import no_kineto_lines
+from nbtrain.devices.tensor_bytes import no_kineto_lines, profiler_is_warming_up
 
 L = TypeVar("L")
 _autograd: Any = torch._C._autograd
@@ -36,16 +35,6 @@ class Operator(Generic[L]):
     kernels: list[tuple[str, float]] = field(default_factory=list)  # name and milliseconds
 
 
-def _one_is_warming_up() -> bool:
-    """Such a profiler is prepared but not on. A recording now would use that up, and theirs would crash."""
-    # The search is slow, and is needed only once a `torch.profiler.profile` has entered itself here.
-    if not getattr(torch.autograd.profiler.KinetoStepTracker, "_step_dict", True):
-        return False
-    profilers = (each for each in gc.get_objects() if issubclass(type(each), torch.profiler.profile))
-    warming = torch.profiler.ProfilerAction.WARMUP
-    return any(getattr(each, "current_action", None) is warming for each in profilers)
-
-
 class Rival:
     """Watches for a profiler of the user's, and stops our recordings before it starts.
 
@@ -53,7 +42,7 @@ class Rival:
     """
 
     def __init__(self, probe: Probe) -> None:
-        self._seen = _one_is_warming_up()
+        self._seen = profiler_is_warming_up()
         owner = torch.autograd.profiler
         for name in ("_prepare_profiler", "_enable_profiler"):
             probe.patch(owner, name, self._giving_way(getattr(owner, name)))
