@@ -8,6 +8,8 @@ from collections import deque
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from nbtrain.capture.backlog import MOST_SPANS
 from nbtrain.capture.durations import Durations
 from nbtrain.devices import clock
@@ -68,7 +70,7 @@ class RegionBook:
         mark = watch = None
         if recorder.thread == get_ident():
             stack = self._own
-            if not stack and not recorder.meters.settled:
+            if not (recorder.uses_device or recorder.meters.settled) and torch.cuda.is_initialized():
                 recorder.link.follow_cuda()
             if memory:
                 watch = recorder.meters.watch_part()
