@@ -16,8 +16,6 @@ from playwright.sync_api import expect
 
 PATIENCE_MS = 90_000
 expect.set_options(timeout=PATIENCE_MS)
-# Notebook 7 logs this as it starts, before any cell has run.
-NOT_OURS = ("Failed to restore the file browser.",)
 
 
 def launch_chromium(playwright):
@@ -36,13 +34,19 @@ class Watch:
     def __init__(self, page):
         self.page, self.errors, self.outside = page, [], []
         page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+        page.on("pageerror", lambda error: self._failed(error.stack or error.message))
         page.on("console", self._logged)
         page.on("request", self._requested)
 
     def _logged(self, message):
-        if message.type == "error" and not message.text.startswith(NOT_OURS):
-            self.errors.append(f"{message.text} ({message.location['url']})")
+        if message.type == "error":
+            self._failed(f"{message.text} ({message.location['url']})")
+
+    def _failed(self, error):
+        # Notebook 7's plugins race each other as it starts, and log errors that involve only its own scripts.
+        scripts = re.findall(r"(?:blob:)?http://\S+", error)
+        if "notebook_core" not in error or not all("/static/notebook/" in script for script in scripts):
+            self.errors.append(error)
 
     def _requested(self, request):
         if urlsplit(request.url).hostname not in (None, "127.0.0.1"):
