@@ -106,7 +106,7 @@ class RankState(TypedDict, total=False):
     time_source: str  # "CUDA events" or "host clock"
     memory_source: str  # "CUDA allocator", "process RSS", "tensor bytes", ...
     step_rule: Literal["batch", "backward", "update", "explicit"]
-    total_steps: int  # expected, for the progress bar; only when known
+    total_steps: int  # how many are expected, whatever the first one's number; only when known
     clip_norm: float  # the threshold of the first optimizer's gradient clipping
     loaders: list[LoaderInfo]
     models: list[ModelInfo]

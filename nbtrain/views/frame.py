@@ -121,7 +121,7 @@ class _Framer:
                 panel.ceiling = _ceiling(lines)
             for name, line in {key.name: line for key, line in zip(keys, lines, strict=True)}.items():
                 if name in schedules and steps.span:
-                    lines += _future(line, schedules[name], steps.span[1], state.get("total_steps"))
+                    lines += _future(line, schedules[name], steps.span, state.get("total_steps"))
             panels.append(panel)
         return panels
 
@@ -174,12 +174,13 @@ def _part(line: Line) -> Line | None:
     return line if line.points is not None and line.points.y.any() else None
 
 
-def _future(line: Line, curve: list[list[float]], step: int, total: int | None) -> list[Line]:
+def _future(line: Line, curve: list[list[float]], span: tuple[int, int], total: int | None) -> list[Line]:
+    start, step = span
     x, y = np.asarray(curve, np.float64)
     x, y = x[np.isfinite(x) & np.isfinite(y)], y[np.isfinite(x) & np.isfinite(y)]
     if not len(x):
         return []
-    end = float(x[-1]) if total is None else total - 1.0
+    end = float(x[-1]) if total is None else start + total - 1.0
     if end <= step:
         return []
     inside = np.flatnonzero((x > step) & (x < end))

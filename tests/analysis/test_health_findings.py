@@ -40,6 +40,12 @@ def test_these_are_not_leaks(levels):
     assert kinds(with_levels(levels)) == []
 
 
+def test_a_resumed_runs_leak_is_held_against_the_steps_that_it_has_left():
+    columns = {"step": 50_000 + STEP, "end_bytes": 2e9 + 1e7 * STEP, "peak_bytes": 3e9 + 1e7 * STEP}
+    for total, severity in ((10_000, "critical"), (3000, "warning")):
+        top(make_record(cuda=True, columns=columns, state={"total_steps": total}), "memory_leak", severity)
+
+
 def test_a_host_leak_is_seen_while_training_on_a_card():
     record = make_record(2000, cuda=True)
     table = record.ranks[0]["system"]

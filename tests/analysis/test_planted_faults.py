@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import nbtrain
 from tests.analysis.jobs import Delay
@@ -71,8 +71,18 @@ def test_a_slow_dataset():
     data = SlowSamples(16, 0.04)
     finding = top(train(network(seconds=0.04), Loader(data)), "data_bound")
     assert finding.location.startswith("test_planted_faults.py, line")
+    assert "IterableDataset" not in finding.advice
     workers = int(re.search(r"has num_workers=0: pass num_workers=(\d+)", finding.advice)[1])
     assert warnings_of(train(network(seconds=0.04), Loader(data, num_workers=workers))) == []
+
+
+def test_workers_for_a_stream_come_with_a_warning_about_repeated_samples():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return map(SlowSamples(12, 0.04).__getitem__, range(12))
+
+    run = train(network(), Loader(Stream()))
+    assert "get_worker_info()" in top(run, "data_bound").advice
 
 
 def test_large_batches_collated_sample_by_sample():
@@ -230,6 +240,22 @@ def test_a_detach_in_the_middle_of_the_model():
     frozen = network(Cut())
     frozen[0].requires_grad_(False)
     assert warnings_of(train(frozen, batches(12))) == warnings_of(train(network(), batches(12))) == []
+
+
+def test_a_first_group_that_is_frozen_by_its_rate_is_no_fault():
+    def fit(head_lr):
+        model = network()
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": head_lr}]
+        optimizer = torch.optim.SGD(groups, 0.0)
+        with nbtrain.profile(live=False, report=False) as run:
+            for x, y in batches(12):
+                optimizer.zero_grad()
+                mse_loss(model(x), y).backward()
+                optimizer.step()
+        return kinds(run)
+
+    assert "no_gradient" in fit(0.0)
+    assert "no_gradient" not in fit(0.01)
 
 
 def test_gradients_cleared_before_the_update():

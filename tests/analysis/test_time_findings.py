@@ -70,6 +70,13 @@ def test_waits_in_bursts_are_data_bound_and_not_slow_steps():
     assert kinds(record) == ["data_bound"]
 
 
+def test_a_compilation_for_validation_is_not_charged_with_the_validation():
+    validation = np.where(STEP % 50 == 49, 1000.0, 0) + 2000 * (STEP == 49)
+    record = make_record(noise=0, phases={"eval": validation}, columns={"compiles": np.isin(STEP, (0, 49))})
+    (finding,) = (each for each in findings_of(record) if each.kind == "recompiles")
+    assert finding.evidence["lost_ms"] == pytest.approx(2000)
+
+
 def test_one_long_stall_is_not_data_bound():
     record = make_record(phases={"data": np.where(STEP == 77, 9000, 1)})
     assert top(record, "slow_steps", "info").evidence["steps"] == [77]

@@ -140,6 +140,14 @@ def test_a_schedule_is_drawn_ahead_to_the_end_of_the_run():
     assert labels(frame_of(record), "beta") == ["beta"]
 
 
+def test_a_resumed_run_has_its_schedule_drawn_ahead_too():
+    state = {"schedules": {"beta": [[0, 2000], [0, 1]]}, "total_steps": 31}
+    record = make_record(11, metrics=(), details=False, columns={"step": np.arange(1000, 1011)}, state=state)
+    record.ranks[0]["metrics"].append((1010, "beta", 0.505))
+    _, future = panel(frame_of(record), "beta").lines
+    assert future.points.x.tolist() == [1010, 1030]
+
+
 def test_ranks_are_overlaid_and_compared_also_when_one_joins_late():
     late = make_rank(1, phases={"data": 9}, noise=0, columns={"peak_bytes": 5e9})
     record = join_ranks(make_rank(0, noise=0), meta={"world_size": 2})

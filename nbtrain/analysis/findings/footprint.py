@@ -77,7 +77,7 @@ def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: 
     if room:
         left = evidence["steps_left"] = int(max(room - growth.level, 0) / growth.per_step)
         message += f" At this rate it runs out in about {format_count(int(float(f'{left:.2g}')), 'step')}."
-        planned = window.state.get("total_steps", 0) - int(window["step"][-1]) - 1
+        planned = window.state.get("total_steps", 0) - (window.start + len(window))
         if left < planned or window.state.get("error", {}).get("out_of_memory"):
             severity = "critical"
     # On the host even a tiny tensor that is kept can pin the heap around it, and reading it costs no sync.

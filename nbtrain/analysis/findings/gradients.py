@@ -160,6 +160,12 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
     )
 
 
+def _another_group_has_a_rate(window: Window) -> bool:
+    """`lr` is only the first parameter group's, and a rate of 0 is one way to freeze a backbone."""
+    metrics = window.rank["metrics"].columns(("name", "value"))
+    return any(name.startswith("lr/group") for name in set(metrics["name"][metrics["value"] > 0]))
+
+
 def no_gradient(window: Window, meta: Meta) -> Finding | None:
     """Parameters that an optimizer holds never change."""
     if window.start + len(window) < LEARNING_STEPS:
@@ -188,6 +194,8 @@ def no_gradient(window: Window, meta: Meta) -> Finding | None:
         values = measured(window[column])
         # A model that has fitted its data, or a schedule that has ended, may be at zero late in a run.
         if not window.start and len(values) >= MIN_STEPS and not values.any():
+            if column == "lr" and _another_group_has_a_rate(window):
+                continue
             message = f"The {what} was 0 in all {len(values):,} steps, so the model does not learn."
             return Finding("no_gradient", "warning", message, {column: 0.0}, advice)
     return None

@@ -162,7 +162,10 @@ def recompiles(window: Window, meta: Meta) -> Finding | None:
     count = int(again.sum())
     times = window["step_ms"]
     usual = median(window.train_ms[~compiled]) or 0.0
-    lost, whole = float(np.nansum(np.maximum(times[again] - usual, 0))), float(np.nansum(times))
+    # A step that compiled for validation would have validated anyway.
+    validation = median(window["eval_ms"][~compiled & (window["eval_ms"] > 0)]) or 0.0
+    expected = usual + np.minimum(np.nan_to_num(window["eval_ms"][again]), validation)
+    lost, whole = float(np.nansum(np.maximum(times[again] - expected, 0))), float(np.nansum(times))
     if not count or whole <= 0 or (count < RECOMPILES and lost < SHARE * whole):
         return None
     steps = window["step"][again]

@@ -100,6 +100,12 @@ def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share)
     if window.on_cuda and not loader.get("pin_memory"):
         settings.append("pin_memory=True")
     advice = f"The DataLoader has num_workers={workers}: pass {', '.join(settings)}."
+    # The sampler that torch gives an IterableDataset.
+    if not workers and loader.get("sampler") == "_InfiniteConstantSampler":
+        advice += (
+            " An IterableDataset must split its samples by torch.utils.data.get_worker_info(), "
+            "or every worker yields all of them."
+        )
     return advice if wanted >= needed else f"{advice} That may not hide all of it, so also {_CHEAPER}."
 
 
