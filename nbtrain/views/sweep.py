@@ -123,8 +123,9 @@ def sweep_html(trials: Sequence[Trial], heading: str | None = None) -> str:
             cells[rate_at] = f"<td>{escape(row[rate_at])}<span>{bar}</span></td>"
         mark = ' class="nbt-best"' if trial is best else ""
         lines.append(f"<tr{mark}>{''.join(cells)}</tr>")
+    # The last two classes keep MathJax away from dollar signs in choices and errors.
     return (
-        f'<div class="nbtrain nbt-sweep"><style>{theme_css()}{_CSS}</style>'
+        f'<div class="nbtrain nbt-sweep tex2jax_ignore mathjax_ignore"><style>{theme_css()}{_CSS}</style>'
         f"<b>{escape(heading or headline(trials))}</b><table>{''.join(lines)}</table>"
         f"<small>{escape(_sources(trials))}</small></div>"
     )

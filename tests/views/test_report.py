@@ -18,6 +18,7 @@ from nbtrain.views import report
 from nbtrain.views.bundle import report_bundle
 from nbtrain.views.html import html_of, render_html
 from nbtrain.views.report.blocks import Bars, Grid
+from nbtrain.views.sweep import Trial, sweep_html
 from nbtrain.views.text import WIDTH, render_text
 from tests.records import join_ranks, make_rank, make_record
 
@@ -223,6 +224,19 @@ def test_users_text_stays_text():
     assert not [tag for tag, attrs in page.tags if tag == "script" or "onerror" in attrs]
     assert page.text.count("</script><img src=x") >= 12
     assert b"\x1b" not in (html + render_text(record)).encode()
+
+
+def test_a_sweeps_choices_and_errors_stay_text():
+    html = sweep_html([Trial({"<b>": "$a$"}, "failed", "<script>$HOME is not $PWD")])
+    assert "&lt;script&gt;" in html
+    assert "&lt;b&gt;" in html
+    assert "tex2jax_ignore mathjax_ignore" in html.partition(">")[0]
+
+
+def test_a_long_runs_energy_is_a_plain_number():
+    record = make_record(5, cuda=True, details=False)
+    record.ranks[0]["system"].extend({"time_s": [0, 9e3, 18e3], "energy_j": [0, 2.7e6, 5.4e6]})
+    assert "1,500 Wh" in render_html(record)
 
 
 def test_a_page_stands_alone():

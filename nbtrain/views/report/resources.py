@@ -6,7 +6,7 @@ from nbtrain.analysis.window import largest, measured, median
 from nbtrain.units import format_bytes
 from nbtrain.views.report.blocks import Bar, Block, Cell, Column, Facts, Grid, Part, Section
 from nbtrain.views.report.subject import Subject
-from nbtrain.views.report.wording import format_share, joined, ratio
+from nbtrain.views.report.wording import format_large, format_share, joined, ratio
 
 
 def memory(subject: Subject) -> Section | None:
@@ -62,7 +62,7 @@ def system(subject: Subject) -> Section | None:
             if column in ("gpu_percent", "cpu_percent"):
                 hints.append(f"{label} {usual:,.0f}{unit}")
     if len(energy := measured(samples["energy_j"])) > 1:
-        facts.append(("GPU energy", f"{(energy[-1] - energy[0]) / 3600:,.3g} Wh"))
+        facts.append(("GPU energy", f"{format_large((energy[-1] - energy[0]) / 3600)} Wh"))
     for label, column in (
         ("Card memory in use", "gpu_used_bytes"),
         ("Process RSS", "rss_bytes"),
