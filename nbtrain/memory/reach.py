@@ -132,7 +132,7 @@ class Walk:
             self._nodes[id(node)] = node
             nodes.extend(parent for parent, _ in node.next_functions)
             kind: type = type(node)
-            for name in _saved_names(kind):
+            for name in saved_names(kind):
                 with contextlib.suppress(RuntimeError):
                     saved = getattr(node, name)
                     # An older torch has no `data`, and its graphs go uncounted.
@@ -142,7 +142,8 @@ class Walk:
 
 
 @functools.lru_cache(maxsize=512)
-def _saved_names(kind: type) -> list[str]:
+def saved_names(kind: type) -> list[str]:
+    """The attributes through which a kind of autograd node shows what it saved, without unpacking it."""
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 

@@ -32,7 +32,7 @@ from nbtrain.views.report.wording import clip, format_large, format_number, form
 from nbtrain.views.text import text_of
 
 if TYPE_CHECKING:
-    from nbtrain.views.curves import CurveFigure
+    from nbtrain.views.drawing import RunFigure
 
 _TONES: dict[str | None, Tone] = {"faster": "good", "slower": "warning"}
 _POINTS = 400
@@ -54,7 +54,7 @@ def comparison_html(contrast: Contrast) -> str:
     return html_of(_report(contrast), picture)
 
 
-def plot_losses(contrast: Contrast) -> CurveFigure | None:
+def plot_losses(contrast: Contrast) -> RunFigure | None:
     """Each side's loss, against samples when the batch sizes differ. None if no side has one."""
     curves = {}
     for entry in contrast.entries:

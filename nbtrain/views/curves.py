@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from nbtrain.views.drawing import RunFigure
 from nbtrain.views.palette import LIGHT
 
 _MOST_IN_LEGEND = 8
 
 
-class CurveFigure(Figure):
-    """Shows itself in a notebook, which a plain Figure does only once pyplot has been used."""
-
-    def _repr_png_(self) -> bytes:
-        picture = io.BytesIO()
-        self.savefig(picture, format="png")
-        return picture.getvalue()
-
-
 def plot_curves(
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], *, title: str, unit: str, log: bool = False
-) -> CurveFigure:
+) -> RunFigure:
     """Draw each named pair of positions and values. `unit` says what the positions count."""
-    figure = CurveFigure(figsize=(5.6, 2.4), dpi=100, layout="constrained", facecolor=LIGHT.background)
+    figure = RunFigure(figsize=(5.6, 2.4), dpi=100, layout="constrained", facecolor=LIGHT.background)
     axes = figure.add_subplot(facecolor=LIGHT.background, yscale="log" if log else "linear")
     lines = [
         axes.plot(positions, values, color=colour, linewidth=1.8)[0]

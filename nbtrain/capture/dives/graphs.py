@@ -7,7 +7,6 @@ Hooks on saved tensors would be simpler, but they turn off torch's check for in-
 from __future__ import annotations
 
 import contextlib
-import functools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nbtrain.capture.dives.storages import Block, block_of, dense_parts
+from nbtrain.memory.reach import saved_names
 
 T = TypeVar("T")
 # Before torch 2.7 a saved tensor can only be read by unpacking it, which would run a checkpoint's hooks.
@@ -61,14 +61,9 @@ def walk(roots: Iterable[Any]) -> tuple[list[Any], list[Tensor]]:
     return sorted(seen.values(), key=lambda node: node._sequence_nr()), [leaf.variable for leaf in leaves]
 
 
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
 def saved_by(node: Any) -> Iterator[object]:
     kind: type = type(node)
-    for name in _saved_names(kind):
+    for name in saved_names(kind):
         # They were freed by an earlier pass, or changed in place; backward will say so if it matters.
         with contextlib.suppress(RuntimeError):
             if READS_RAW:
