@@ -16,6 +16,9 @@ _LOST_A_PEER = re.compile(
     r"|ncclRemoteError|ncclSystemError|NCCL communicator was aborted|Failed to recv|remote process exited",
     re.IGNORECASE,
 )
+# NCCL's watchdog says why it aborts a rank, and then buries that under a C++ backtrace.
+_NATIVE_FRAME = re.compile(r"^(\[rank\d+\]:\s*)?frame #\d+: .*\n?", re.MULTILINE)
+_WATCHDOG_TIMEOUT = "Watchdog caught collective operation timeout"
 _SIGNAL_HINTS = {
     "SIGKILL": "; the system does that when memory runs out",
     "SIGSEGV": ", a segmentation fault",
@@ -41,7 +44,8 @@ class Failure:
 def _last_words(folder: JobFolder, rank: int) -> str:
     dump = folder.dump(rank)
     stack = render_dump(dump) if "Fatal Python error" in dump else ""
-    output = "\n".join(LogReader(folder.log(rank)).read()[-2000:].splitlines()[-12:])
+    log = _NATIVE_FRAME.sub("", LogReader(folder.log(rank)).read()[-100_000:])
+    output = "\n".join(log[-2000:].splitlines()[-12:])
     return "\n".join(
         filter(None, (stack and f"It was at:\n{stack}", output and f"Its last output:\n{output}"))
     )
@@ -78,6 +82,8 @@ def _of_exit(folder: JobFolder, rank: int, ended: dict[str, Any]) -> tuple[int, 
     if code >= 0:
         return _CAUSE, Failure(rank, "Exit", f"exited early, with code {code}", words)
     name = _signal_name(-code)
+    if name == "SIGABRT" and _WATCHDOG_TIMEOUT in words:
+        return _CAUSE, Failure(rank, "Crash", "was aborted by NCCL when a collective timed out", words)
     # NCCL's watchdog aborts a rank whose peer is gone.
     certainty = _EFFECT if name == "SIGABRT" and _LOST_A_PEER.search(words) else _CAUSE
     return certainty, Failure(rank, "Crash", f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}", words)

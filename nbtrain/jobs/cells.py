@@ -6,6 +6,7 @@ import ast
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -63,18 +64,22 @@ class Cell(Task):
         return answer
 
     def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
-        # One value that cannot travel must not cost the others, which may have taken hours.
-        while True:
+        with suppress(ShippingError):
+            return super().send_back(answer, target, received)
+        # One value that cannot travel must not cost the others, which may have taken hours. Each is tried
+        # alone, since the error may name a global that a method uses, and not the value that needs it.
+        for name in list(answer.variables):
             try:
-                return super().send_back(answer, target, received)
+                super().send_back(Answer(variables={name: answer.variables[name]}), target, received)
             except ShippingError as error:
-                if error.variable in answer.variables:
-                    del answer.variables[error.variable]
-                elif answer.value is not None:
-                    answer.value = None
-                else:
-                    raise
-                answer.notes.append(f"{error}.")
+                del answer.variables[name]
+                answer.notes.append(f"`{name}` was not pulled: {error}.")
+        try:
+            return super().send_back(answer, target, received)
+        except ShippingError as error:
+            answer.value = None
+            answer.notes.append(f"{error}.")
+        return super().send_back(answer, target, received)
 
     def what_stays(self) -> list[str]:
         """A note on what the notebook will not see, if there is any."""

@@ -187,11 +187,12 @@ class Execution:
                 # The rank that gave up waiting is rarely the one to look at.
                 return replace(failure, details=f"{failure.details}\n\n{stacks!r}")
             return failure
-        # The others are most likely waiting for one that is not in a collective.
-        busy = (rank for rank in unfinished if "/torch/distributed/" not in stacks[rank])
+        # The others are most likely waiting for one that is not in a collective. DDP's are in backward.
+        waits = ("/torch/distributed/", "/torch/autograd/")
+        busy = min(unfinished, key=lambda rank: [place in stacks[rank] for place in waits])
         limit = format_ms(1000 * (self.spec.timeout or 0))
         summary = f"did not finish within {limit}"
-        return Failure(next(busy, unfinished[0]), "TimeoutError", summary, repr(stacks), timed_out=True)
+        return Failure(busy, "TimeoutError", summary, repr(stacks), timed_out=True)
 
     def close(self) -> None:
         self._sent = []

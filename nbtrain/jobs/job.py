@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -138,7 +139,7 @@ class Job:
 
         After `timeout` seconds this raises `TimeoutError`, and the job carries on.
         """
-        if timeout is not None and not timeout >= 0:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise ArgumentError(f"timeout={timeout!r}; pass a number of seconds, or None")
         started = time.monotonic()
         try:
@@ -211,11 +212,8 @@ class Job:
         execution = self._execution
         conclusion = execution.conclude()
         self._mark_ranks(conclusion)
-        notes = [
-            *execution.notes,
-            *(note for answer in conclusion.answers if answer for note in answer.notes),
-        ]
-        if notes:
+        losses = dict.fromkeys(note for answer in conclusion.answers if answer for note in answer.notes)
+        if notes := [*execution.notes, *losses]:
             with suppress(OSError):
                 describe_launch(self._launch, {"notes": list(dict.fromkeys(notes))})
         if self._namespace is not None and (first := conclusion.answers[0]) is not None:
@@ -223,6 +221,9 @@ class Job:
             # Deleting the variable should free it.
             first.variables = {}
         self._following.attempt(_ECHO, self._echo.close)
+        for loss in losses:
+            # There may be no report, and the notebook's untrained model would pass for the pulled one.
+            print(f"nbtrain: {loss}", file=sys.stderr)
         self._following.poll()
         self._conclusion = conclusion
         try:

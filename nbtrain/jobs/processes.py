@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nbtrain.jobs.folder import JobFolder
 from nbtrain.jobs.logs import LogWriter
@@ -54,6 +54,7 @@ class Member:
         self.folder, self.name = folder, name
         self.running = True
         self._sent: set[int] = set()
+        self._descendants: list[Any] = []
         self._log = LogWriter(folder.log(name))
         read_end, write_end = os.pipe()
         parent = os.getpid()
@@ -98,19 +99,32 @@ class Member:
                 os.truncate(self.folder.stacks(self.name), 0)
             self.send(STACKS_SIGNAL)
 
+    def interrupt(self) -> None:
+        # If it obeys, nothing will show afterwards whose those were that have left its group.
+        self._find_descendants()
+        self.send(signal.SIGINT)
+
     def kill(self) -> None:
         """End it with all its descendants, including those that have left its group."""
         if not self.running or signal.SIGKILL in self._sent:
             return
+        self._find_descendants()
+        self.send(signal.SIGKILL)
+        self._kill_descendants()
+
+    def _find_descendants(self) -> None:
         import psutil
 
-        descendants = []
         with suppress(psutil.Error):
-            descendants = psutil.Process(self.pid).children(recursive=True)
-        self.send(signal.SIGKILL)
-        for process in descendants:
+            self._descendants += psutil.Process(self.pid).children(recursive=True)
+
+    def _kill_descendants(self) -> None:
+        import psutil
+
+        while self._descendants:
+            # psutil spares a process that has only taken over the id.
             with suppress(psutil.Error):
-                process.kill()
+                self._descendants.pop().kill()
 
     def ended(self, status: int) -> int:
         """Clear up after it has been reaped, and return its exit code."""
@@ -118,6 +132,7 @@ class Member:
         code, now = os.waitstatus_to_exitcode(status), time.time()
         with suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
+        self._kill_descendants()
         for _ in range(32):
             if not self.drain():
                 break

@@ -84,7 +84,7 @@ class Gang:
         if not self._interrupted and (elapsed_s > _STACKS_S or all(map(self._has_answered, self._ranks()))):
             self._interrupted = True
             for member in self._ranks():
-                member.send(signal.SIGINT)
+                member.interrupt()
         for member in self.running:
             agent = member.name == "agent"
             closing = patient and (agent or self.folder.has(f"{member.name}.outcome"))

@@ -39,7 +39,7 @@ class Task:
         return shipping.pack(self, target, names, namespace=main)
 
     def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
-        shipping.pack(answer, target, {**answer.variables, "result": answer.value}, received=received)
+        shipping.pack(answer, target, {"result": answer.value, **answer.variables}, received=received)
 
 
 @dataclass

@@ -3,6 +3,7 @@ import ast
 import pytest
 
 from nbtrain.jobs.cells import cell_task
+from nbtrain.jobs.launch import start_job
 
 NOTEBOOK = dict.fromkeys(("x", "y", "z"), 0)
 
@@ -53,3 +54,17 @@ def test_a_pulled_variable_is_sent_unless_the_cell_surely_assigns_it():
     task = cell_task(ast.parse("x = 1\nif 0:\n    y = 1"), "<cell>", NOTEBOOK, ["x", "y", "z"])
 
     assert set(task.variables) == {"y", "z"}
+
+
+def test_a_pulled_value_whose_code_uses_a_lock_is_reported_and_costs_no_other(capsys):
+    source = "import threading\nlock = threading.Lock()\nschedule = lambda: lock\nresult = [1, 2]\n'done'"
+    notebook = {}
+    task = cell_task(ast.parse(source), "<cell>", notebook, ["schedule", "result"])
+    options = {"backend": None, "engine": None, "profile": None, "live": False, "report": False}
+
+    job = start_job(
+        task, 1, device="cpu", timeout=240, wait=True, init_group=False, namespace=notebook, **options
+    ).wait()
+
+    assert (job.results, notebook) == (["done"], {"result": [1, 2]})
+    assert "`schedule` was not pulled: `lock`, which <lambda>() uses," in capsys.readouterr().err

@@ -171,6 +171,64 @@ def test_a_collective_that_times_out_shows_where_the_other_ranks_were():
     assert "hold_the_gil()" in str(failure_of(wait_in_vain)).partition("Rank 1:")[2]
 
 
+def test_a_timeout_names_the_stuck_rank_and_not_one_that_waits_for_it_in_backward():
+    def lag():
+        import torch
+
+        model = nbtrain.distributed.wrap_ddp(torch.nn.Linear(4, 1))
+        loss = model(torch.ones(4)).sum()
+        if dist.get_rank() == 1:
+            hold_the_gil()
+        loss.backward()
+
+    job = spawn(lag, wait=False)
+    try:
+        eventually(lambda: "_engine_run_backward" in job.stacks()[0] and "hold_the_gil()" in job.stacks()[1])
+        job._execution.folder.request_stop("timeout")
+        with pytest.raises(nbtrain.RankError, match=r"^rank 1 did not finish"):
+            job.wait()
+    finally:
+        job.stop()
+
+
+def test_an_abort_by_nccls_watchdog_is_explained_with_every_ranks_stack():
+    def abort():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if dist.get_rank() == 1:
+            hold_the_gil()
+        print("what():  [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
+        for frame in range(20):
+            print(f"frame #{frame}: <unknown function> + 0x94ac3 (in /{'lib/' * 40}libtorch_cuda.so)")
+        os.abort()
+
+    message = str(failure_of(abort))
+
+    assert message.startswith("rank 0 was aborted by NCCL when a collective timed out")
+    assert "SeqNum=7" in message
+    assert "Rank 1:" in message
+
+
+def test_a_rank_that_obeys_a_stop_leaves_no_process_in_another_session(tmp_path):
+    def detach():
+        child = subprocess.Popen(
+            [sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True
+        )
+        (tmp_path / f"{child.pid}.pid").touch()
+        time.sleep(300)
+
+    job = spawn(detach, 1, wait=False)
+    try:
+        (found,) = eventually(lambda: list(tmp_path.glob("*.pid")))
+        with pytest.raises(nbtrain.NbtrainError, match="pass a number of seconds"):
+            job.wait("5")
+    finally:
+        job.stop()
+
+    eventually(lambda: not is_alive(int(found.stem)), 30)
+
+
 def assert_gone_within_3_s(pids, since):
     eventually(lambda: not any(map(is_alive, pids)), 30)
     # The supervisor needs its turn on a core to keep its word.
