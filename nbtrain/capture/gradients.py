@@ -58,15 +58,15 @@ class Layers:
         self.names: dict[int, str] = {}
         self.idle: dict[int, str] | None = None  # parameters that have had no gradient so far
         self.seen_non_finite = False
-        self.simple = False  # at the last sample, `quick_total` would have done
+        self.simple = 0  # how many gradients the last sample had, if `quick_total` can take them
         self.shards: dict[int, int] = {}
 
     def is_due(self) -> bool:
-        """Every update at first, then about fifty for each factor of e."""
+        """Every update at first, then every eighth, and in the end about fifty for each factor of e."""
         due = self.updates >= self.next_sample
         self.updates += 1
         if due:
-            self.next_sample = self.updates + self.updates // 50
+            self.next_sample = self.updates + (max(self.updates // 50, 7) if self.updates > 16 else 0)
         return due
 
 
@@ -136,12 +136,16 @@ class GradientProbe(Probe):
             return None
         if self._early and self._early_norms():
             return None
-        grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
-        try:
-            total = math.hypot(*map(Tensor.item, torch._foreach_norm(grads))) if grads[0].is_cpu else math.nan
-        except (AttributeError, TypeError, RuntimeError):  # a gradient is missing, or has become sparse
+        used = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if len(used) != layers.simple or not used[0].is_cpu:
             return None
-        if not math.isfinite(total):
+        try:
+            norms = list(map(Tensor.item, torch._foreach_norm([parameter.grad for parameter in used])))
+        except RuntimeError:  # a gradient has become sparse
+            return None
+        total, idle = math.hypot(*norms), layers.idle
+        woke = idle and any(norm and id(p) in idle for p, norm in zip(used, norms, strict=True))
+        if woke or not math.isfinite(total):
             return None
         layers.updates += 1
         return total
@@ -165,7 +169,8 @@ class GradientProbe(Probe):
                 self.recorder.rank.state.setdefault("sharded_optimizers", []).append(slot)
                 self.recorder.rank.note(shards.NOTE)
         if layers.updates >= layers.next_sample:
-            layers.simple = not (layers.idle or layers.shards) and are_simple([p.grad for p in parameters])
+            grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            layers.simple = len(grads) if not layers.shards and are_simple(grads) else 0
         return layers
 
     def total(self, norms: Norms, layers: Layers | None = None) -> tuple[float | None, dict[int, float]]:

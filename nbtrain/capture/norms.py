@@ -47,7 +47,7 @@ def _group_norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
 
 
-def are_simple(tensors: Sequence[Tensor | None]) -> bool:
+def are_simple(tensors: Sequence[Tensor]) -> bool:
     """Whether these are small, dense float32 tensors on the CPU, which need none of the care taken here."""
     return all(
         type(tensor) is Tensor

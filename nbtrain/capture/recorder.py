@@ -31,9 +31,9 @@ from nbtrain.record.model import RankRecord
 
 _TICK_S = 0.1
 _PATIENCE_S = 1.0  # how long a tick waits for a natural cut
-# Quick stretches are labelled some at a time, which is several times faster as the code is then in the CPU's
-# caches. Many more would set off the garbage collector.
-_QUICK_S, _BATCH = 0.002, 12
+# Between ticks, stretches are labelled some at a time, which is several times faster as the code is then in
+# the CPU's caches. Many more would set off the garbage collector.
+_BATCH = 12
 _LONGEST_STRETCH = 512  # marks, or logged values
 
 
@@ -156,7 +156,7 @@ class Recorder:
         backlog.stretches.append(ended)
         if now >= self._next_tick or backlog.unread_marks > backlogs.MOST_MARKS // 2:
             self.tick()
-        elif backlog.timeline is None and (now - ended.start > _QUICK_S or len(backlog.stretches) >= _BATCH):
+        elif backlog.timeline is None and len(backlog.stretches) >= _BATCH:
             backlog.advance()
         return fresh
 

@@ -30,9 +30,10 @@ from nbtrain.devices.base import Later
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 # Update-to-weight ratios may take about this share of the run's time.
-_RATIO_BUDGET = 1 / 400
-# Steps at least this long get a second look at memory, so that the last one's peak ends with it.
-_SLOW_STEP_S = 0.002
+_RATIO_BUDGET = 1 / 1000
+# A step gets a second look at memory, so that the last one's peak ends with it, if it is long enough for that
+# to cost little. A loader that runs out ends the last step anyway, so with one the bar is higher.
+_SLOW_STEP_S, _SLOW_FETCHED_STEP_S = 0.002, 0.05
 
 
 def _steps_on_stack() -> int:
@@ -246,7 +247,8 @@ class UpdateProbe(Probe):
         else:
             loss = self._losses.take(update.parameters)
             stretch.updates.append((update.slot, loss, update.total, update.rates, update.skipped))
-        slow = recorder.meters.watch is not None and clock.now() - stretch.start > _SLOW_STEP_S
+        bar = _SLOW_FETCHED_STEP_S if stretch.fetches else _SLOW_STEP_S
+        slow = recorder.meters.watch is not None and clock.now() - stretch.start > bar
         if slow:
             recorder.switch(OVERHEAD)
             recorder.lap_memory()
