@@ -107,7 +107,8 @@ def _entry(name: str, side: Side, statistic: Statistic, averaged: bool) -> Entry
     whole = sum(phases.values())
     last = measured(side.losses[-max(len(side.losses) // 10, 1) :])
     scaled = {phase: ms * part / whole for phase, part in phases.items()} if whole else {}
-    return Entry(name, side, ms, scaled, float(last.mean()) if len(last) else None)
+    final_loss = math.nan if side.diverged else float(last.mean()) if len(last) else None
+    return Entry(name, side, ms, scaled, final_loss)
 
 
 def _changed_phase(baseline: Entry, entry: Entry, scale: float, verdict: Verdict) -> str | None:

@@ -32,6 +32,7 @@ class Side:
     peak_bytes: int | None = None
     memory_source: str | None = None
     losses: Floats = field(default_factory=lambda: np.empty(0))
+    diverged: bool = False  # the last loss was measured, and is NaN
     settings: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
@@ -71,6 +72,7 @@ def side_of_record(record: Record, label: str) -> Side:
         memory_source=rank.state.get("memory_source"),
         # Always the first rank's: the slowest may be another one in each run.
         losses=record.ranks[0]["steps"].columns(["loss"])["loss"],
+        diverged=bool(record.ranks[0]["steps"].columns(["nan_loss"])["nan_loss"][-1:].any()),
         settings=dict(_settings(record)),
         notes=tuple(notes),
     )

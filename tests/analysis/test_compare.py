@@ -143,3 +143,16 @@ def test_benchmarks_are_compared():
 def test_bad_input_is_named(call, words):
     with pytest.raises(nbtrain.NbtrainError, match=words):
         call()
+
+
+def test_a_run_that_diverged_at_its_end_has_no_finite_final_loss(ticking):
+    from tests.loops import Net, loader, quiet, train
+
+    runs = []
+    for last in (1.0, float("nan")):
+        batches = list(loader(60))
+        batches[-1][0].mul_(last)
+        with quiet() as run:
+            train(Net(ticking.wait, 10), batches)
+        runs.append(run)
+    assert nbtrain.compare(*runs).table.final_loss.isna().tolist() == [False, True]

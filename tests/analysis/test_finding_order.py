@@ -76,7 +76,9 @@ def test_a_rule_that_raises_does_not_lose_the_others(monkeypatch, caplog):
         raise KeyError("a column from the future")
 
     monkeypatch.setattr(findings, "RANK_RULES", (broken, *findings.RANK_RULES))
-    assert kinds(make_record(phases={"data": 30})) == ["data_bound"]
+    found = findings.find(make_record(phases={"data": 30}))
+    assert [finding.kind for finding in found] == ["data_bound", "not_checked"]
+    assert "broken" in found[1].message
     assert "broken" in caplog.text
     caplog.clear()
 

@@ -69,10 +69,13 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
 def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta) -> Finding | None:
     try:
         return rule(subject, meta)
-    except Exception:
+    except Exception as error:
         # A run from another version may hold anything; one rule's trouble must not cost the report.
         _log.debug("the rule %s was left out", rule.__name__, exc_info=True)
-        return None
+        message = f"The check for {rule.__name__} could not be made, after {error!r}."
+        return Finding(
+            "not_checked", "info", message, {"rule": rule.__name__}, "The other findings still hold."
+        )
 
 
 def _order(finding: Finding) -> tuple[int, float]:
