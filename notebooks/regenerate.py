@@ -7,6 +7,7 @@ python -m notebooks.regenerate 03 05    # those whose names begin so
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 import tempfile
@@ -54,7 +55,8 @@ def execute(notebook: NotebookNode, folder: Path) -> None:
         record_timing=False,
         store_widget_state=False,
     )
-    client.execute(cwd=str(folder))
+    # On a busy machine torch's threads spend their time waiting for each other, which drowns the lessons.
+    client.execute(cwd=str(folder), env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 def make_static(notebook: NotebookNode) -> None:

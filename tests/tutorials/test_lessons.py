@@ -25,10 +25,8 @@ print(repr(([bool(claim) for claim in ({claims},)], peak)))"""
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch):
+def check(tmp_path):
     """Runs a tutorial, asserts that each claim then holds in its kernel, and gives all that it showed."""
-    # On a busy machine, torch's threads spend their time waiting for each other.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run(number, *claims):
         (path,) = [path for path in tutorials() if path.name.startswith(number)]
