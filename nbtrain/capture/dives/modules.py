@@ -115,7 +115,9 @@ class ModuleDive(Dive[ModuleClock]):
             pass
 
         checkpoints = sys.modules.get("torch.utils.checkpoint")
-        if hasattr(checkpoints, name := "_checkpoint_without_reentrant_generator"):
+        # From torch 2.14 on, the second only passes calls to the first.
+        names = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+        if name := next((name for name in names if hasattr(checkpoints, name)), None):
             self.wrap(checkpoints, name, lambda *args, **kwargs: clock.checkpointed(args), nothing)
         if not graphs.READS_RAW:
             for verb, by in (("push", 1), ("pop", -1)):
