@@ -76,7 +76,7 @@ def test_a_passing_tensor_shows_in_its_step_only(memory):
 def test_exact_memory_gives_way_to_a_scheduled_profiler():
     model, traces = Net(), []
     schedule = torch.profiler.schedule(wait=2, warmup=2, active=2, repeat=1)
-    with (
+    with (  # noqa: PT031
         pytest.warns(nbtrain.NbtrainWarning, match="cannot be shared"),
         torch.profiler.profile(
             schedule=schedule, on_trace_ready=lambda done: traces.append(done.events())
