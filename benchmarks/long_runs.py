@@ -10,7 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import psutil
 
+import nbtrain
 from benchmarks.harness import Result, seconds_per_call
 from nbtrain.record.folder import new_launch
 from nbtrain.record.frames import frame
@@ -84,10 +86,30 @@ def _million(label: str, record: Record, folder: Path) -> list[Result]:
     ]
 
 
+def _recording(folder: Path) -> list[Result]:
+    """A million steps that only log a value, really recorded and saved as they go."""
+    process, tenth = psutil.Process(), STEPS // 10
+    times, levels = [], []
+    with nbtrain.profile(live=False, report=False, save=folder):
+        for step in nbtrain.steps(range(STEPS + 1)):
+            nbtrain.log(loss=step % 1000 / 7)
+            if step % tenth == 0:
+                times.append(time.process_time())
+                levels.append(process.memory_info().rss)
+    costs = np.diff(times) / tenth * 1e6
+    early, late = costs[:3].min(), costs[-3:].min()
+    name = "A million steps (recorded)"
+    return [
+        Result(f"{name}: a late step's cost over an early one's", late / early, 1.2, detail=f"{late:.0f} µs"),
+        Result(f"{name}: RSS a step", (levels[-1] - levels[1]) / (STEPS - tenth), 250, " B"),
+    ]
+
+
 def measure() -> list[Result]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        results = _million("synthetic, CPU columns", make_record(STEPS), folder / "cpu")
+        results = _recording(folder / "recorded")
+        results += _million("synthetic, CPU columns", make_record(STEPS), folder / "cpu")
         results += _million("synthetic, CUDA columns", make_record(STEPS, cuda=True), folder / "cuda")
         idle, busy = _poll_ms(folder / "job")
     return [*results, Result("Reading what 64 ranks added", busy, 50, " ms", f"{idle:.1f} ms when none did")]
