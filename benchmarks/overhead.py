@@ -140,7 +140,7 @@ def _steps() -> list[Result]:
 
     def profiled(**options: object) -> float:
         with nbtrain.profile(report=False, **options):
-            epoch()  # the first steps of a run are also kept one by one, and layer by layer
+            epoch()  # the first steps meet the model and sample every layer
             return epoch()
 
     with _traceml() as traced:

@@ -101,7 +101,7 @@ class Backlog:
                 gaps.append((line, end[3], ms if spans is None else spans[index]))
         stretch.host, self._last_line = host, line
         if self._spans_left > 0:
-            self._keep_spans(marks, spans_ms(marks), spans)
+            self._keep_spans(marks, spans)
 
     def _in_order(self, spans: list[float]) -> list[float]:
         """A mark on an idle side stream is reached early. Time that has been counted is not counted again."""
@@ -109,11 +109,18 @@ class Backlog:
             spans[index], self._behind_ms = max(ms - self._behind_ms, 0.0), max(self._behind_ms - ms, 0.0)
         return spans
 
-    def _keep_spans(self, marks: list[Mark], host: list[float], device: list[float] | None) -> None:
-        started = self.labeller.rows.started
-        for index, host_ms in enumerate(host):
-            phase, time = marks[index][:2]
-            if phase not in (OTHER, OVERHEAD):
-                row = (PHASES[phase], "phase", "", time - started, host_ms, device and device[index])
-                self._rank["spans"].append(row)
+    def _keep_spans(self, marks: list[Mark], device: list[float] | None) -> None:
+        started, keep = self.labeller.rows.started, self._rank["spans"].append
+        for index, ((phase, began, _, _), end) in enumerate(pairwise(marks)):
+            if phase < OVERHEAD:
+                keep(
+                    (
+                        PHASES[phase],
+                        "phase",
+                        "",
+                        began - started,
+                        (end[1] - began) * 1e3,
+                        device and device[index],
+                    )
+                )
                 self._spans_left -= 1

@@ -24,7 +24,7 @@ _MOST_LOADERS = 32
 def batch_length(batch: Any, depth: int = 3) -> int | None:
     """The leading dimension of the first tensor in a batch."""
     if isinstance(batch, Tensor):
-        return batch.size(0) if batch.dim() else None
+        return next(iter(batch.shape), None) if not batch.is_nested else None
     if depth and isinstance(batch, tuple | list | Mapping):
         for part in islice(batch.values() if isinstance(batch, Mapping) else batch, 8):
             if (length := batch_length(part, depth - 1)) is not None:

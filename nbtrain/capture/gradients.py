@@ -140,7 +140,10 @@ class GradientProbe(Probe):
         if len(used) != layers.simple or not used[0].is_cpu:
             return None
         try:
-            norms = list(map(Tensor.item, torch._foreach_norm([parameter.grad for parameter in used])))
+            # `tolist` gives a 0-d tensor's number without going through the dispatcher, as `item` does.
+            norms: list[Any] = [
+                norm.tolist() for norm in torch._foreach_norm([parameter.grad for parameter in used])
+            ]
         except RuntimeError:  # a gradient has become sparse
             return None
         total, idle = math.hypot(*norms), layers.idle

@@ -8,8 +8,6 @@ from collections import deque
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from nbtrain.capture.backlog import MOST_SPANS
 from nbtrain.capture.durations import Durations
 from nbtrain.devices import clock
@@ -67,24 +65,23 @@ class RegionBook:
 
     def enter(self, owner: object, name: str, memory: bool) -> None:
         recorder = self._recorder
-        mark = watch = None
-        if recorder.thread == get_ident():
-            stack = self._own
-            if not (recorder.uses_device or recorder.meters.settled) and torch.cuda.is_initialized():
-                recorder.link.follow_cuda()
-            if memory:
-                watch = recorder.meters.watch_part()
-            if recorder.uses_device:
-                mark = recorder.link.mark()
-        else:
-            stack = vars(self._foreign).setdefault("stack", [])
+        own = recorder.thread == get_ident()
+        stack = self._own if own else vars(self._foreign).setdefault("stack", [])
         parent = stack[-1][1] if stack else self._root
-        stack.append((owner, parent.children.get(name) or self._grow(parent, name), mark, watch, clock.now()))
+        node = parent.children.get(name)
+        if node is None:
+            node = self._grow(parent, name)
+            if own:
+                recorder.link.follow_cuda()
+        watch = recorder.meters.watch_part() if memory and own else None
+        stack.append(
+            (owner, node, recorder.link.mark() if recorder.uses_device and own else None, watch, clock.now())
+        )
 
     def exit(self, owner: object) -> None:
         recorder = self._recorder
         own = recorder.thread == get_ident()
-        end = recorder.link.mark() if own and recorder.uses_device else None
+        end = recorder.link.mark() if recorder.uses_device and own else None
         now = clock.now()
         stack = self._own if own else vars(self._foreign).get("stack", [])
         if stack and stack[-1][0] is owner:
@@ -109,7 +106,7 @@ class RegionBook:
         if len(fresh) > 256:
             with self._lock:
                 node.host.fold()
-        if own and now > recorder.overdue:
+        if now > recorder.overdue and own:
             recorder.idle()
 
     def collect(self) -> None:
