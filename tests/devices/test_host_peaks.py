@@ -33,6 +33,7 @@ def test_a_forked_child_measures_itself_and_leaves_its_parents_peak_alone():
     pages(100 * MB)
     if (pid := os.fork()) == 0:
         try:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and it would wait for them
             level = watch.lap().end_bytes
             pages(300 * MB)
             os._exit(0 if watch.lap().peak_bytes - level > 290 * MB else 1)

@@ -64,6 +64,7 @@ def test_another_number_of_ranks_goes_on_with_a_warning(tmp_path):
 
 
 def write_until_killed(folder, ready):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and it would wait for them
     model = nn.Linear(300, 300)
     for step in itertools.count(train.resume(folder, model=model).step + 1):
         nn.init.constant_(model.weight, step)
@@ -102,7 +103,7 @@ def kill_the_writer_repeatedly(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_killing_the_writer_at_50_moments_never_loses_the_last_good_checkpoint(tmp_path):
-    # In a rank, which unlike pytest's process is safe to fork.
+    # In a rank, which has none of the threads that other tests leave in pytest's process.
     assert spawn(kill_the_writer_repeatedly, 1, args=(tmp_path,), init_group=False).results[0] > 0
 
 
