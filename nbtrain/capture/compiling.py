@@ -33,3 +33,13 @@ def uncompiled(fn: F) -> F:
     elif hasattr(_frames, "skip_code"):
         _frames.skip_code(fn.__code__)
     return fn
+
+
+@uncompiled
+def without_dynamo(fn: Callable[..., None], *args: Any) -> None:
+    """Call `fn`, and compile neither it nor what it calls."""
+    prior = set_dynamo(None)
+    try:
+        fn(*args)
+    finally:
+        set_dynamo(prior)

@@ -9,6 +9,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from nbtrain.capture.backlog import MOST_SPANS
+from nbtrain.capture.compiling import uncompiled, without_dynamo
 from nbtrain.capture.durations import Durations
 from nbtrain.devices import clock
 from nbtrain.devices.base import MemoryWatch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from nbtrain.capture.recorder import Recorder
 
 _MOST_REGIONS = 1000
+_MOST_FRESH = 256  # times that a region holds before they are folded
 _OVERFLOW = "(other regions)"
 
 
@@ -63,7 +65,33 @@ class RegionBook:
         """The region that the recorder's thread is in."""
         return self._own[-1][1].path if self._own else ""
 
+    # `enter` and `exit` take the plainest case themselves. It calls no Python, so Dynamo may stay on.
+
+    @uncompiled
     def enter(self, owner: object, name: str, memory: bool) -> None:
+        recorder, stack = self._recorder, self._own
+        if recorder.thread == get_ident() and not (memory or recorder.uses_device):
+            children = (stack[-1][1] if stack else self._root).children
+            if name in children:
+                stack.append((owner, children[name], None, None, clock.now()))
+                return
+        without_dynamo(self._enter, owner, name, memory)
+
+    @uncompiled
+    def exit(self, owner: object) -> None:
+        recorder, stack = self._recorder, self._own
+        if recorder.thread == get_ident() and stack and not (self._spans_left > 0 or recorder.uses_device):
+            now = clock.now()
+            opener, node, start, watch, began = stack[-1]
+            fresh = node.host.fresh
+            plain = opener is owner and start is None and watch is None
+            if plain and now <= recorder.overdue and len(fresh) < _MOST_FRESH:
+                stack.pop()
+                fresh.append((now - began) * 1e3)
+                return
+        without_dynamo(self._exit, owner)
+
+    def _enter(self, owner: object, name: str, memory: bool) -> None:
         recorder = self._recorder
         own = recorder.thread == get_ident()
         stack = self._own if own else vars(self._foreign).setdefault("stack", [])
@@ -78,7 +106,7 @@ class RegionBook:
             (owner, node, recorder.link.mark() if recorder.uses_device and own else None, watch, clock.now())
         )
 
-    def exit(self, owner: object) -> None:
+    def _exit(self, owner: object) -> None:
         recorder = self._recorder
         own = recorder.thread == get_ident()
         end = recorder.link.mark() if recorder.uses_device and own else None
@@ -103,7 +131,7 @@ class RegionBook:
             node.peak = peak if math.isnan(node.peak) else max(node.peak, peak)
         if self._spans_left > 0:
             self._keep_span(node, began, ms, own)
-        if len(fresh) > 256:
+        if len(fresh) > _MOST_FRESH:
             with self._lock:
                 node.host.fold()
         if now > recorder.overdue and own:

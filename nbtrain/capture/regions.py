@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.compiling import uncompiled
 from nbtrain.errors import ArgumentTypeError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,25 +37,15 @@ class region:
 
     @uncompiled
     def __enter__(self) -> None:
-        if not is_dynamo_compiling() and active.recorders:
-            dynamo = set_dynamo(None)
-            try:
-                for recorder in active.recorders:
-                    recorder.regions.enter(self, self._name, self._memory)
-            finally:
-                if dynamo is not None:
-                    set_dynamo(dynamo)
+        if not is_dynamo_compiling():
+            for recorder in active.recorders:
+                recorder.regions.enter(self, self._name, self._memory)
 
     @uncompiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if not is_dynamo_compiling() and active.recorders:
-            dynamo = set_dynamo(None)
-            try:
-                for recorder in active.recorders:
-                    recorder.regions.exit(self)
-            finally:
-                if dynamo is not None:
-                    set_dynamo(dynamo)
+        if not is_dynamo_compiling():
+            for recorder in active.recorders:
+                recorder.regions.exit(self)
 
     def __call__(self, fn: F) -> F:
         name, memory = self._name, self._memory

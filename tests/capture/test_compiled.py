@@ -1,6 +1,7 @@
 """A profile sees compiled models, and torch.compile does not see the profile."""
 
 import copy
+import io
 import warnings
 
 import pytest
@@ -133,6 +134,31 @@ def test_a_whole_compiled_step_gains_no_graph(graphs):
     with quiet() as run:
         assert three_steps() == plain
     assert run.steps.loss.tolist() == plain[0]
+
+
+@pytest.mark.parametrize("spans", [0, 1000])
+def test_dynamo_is_offered_no_frame_of_a_region(graphs, monkeypatch, spans):
+    monkeypatch.setattr("nbtrain.capture.region_book.MOST_SPANS", spans)
+    frames = torch._dynamo.utils.counters["frames"]
+
+    def offered(around):
+        torch._dynamo.reset()
+        frames.clear()
+
+        # Not compiled itself, as after a graph break; what it calls may be.
+        @torch.compiler.disable(recursive=False)
+        def eager(x):
+            for _ in range(300):
+                with around("part"):
+                    x = x + 1
+            return x
+
+        assert torch.compile(lambda x: eager(x * 2), backend=graphs)(torch.zeros(1)) == 300
+        return frames["total"]
+
+    with quiet() as run:
+        assert offered(nbtrain.region) == offered(io.StringIO)
+    assert run.regions.calls.tolist() == [300]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

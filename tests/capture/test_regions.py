@@ -43,6 +43,21 @@ def test_totals_stay_exact_over_many_calls(ticking):
     assert (row.median_ms, row.p95_ms) == approx((49.5, 94.5), abs=1.5)
 
 
+def test_regions_may_end_out_of_order_also_once_traces_are_full(ticking, monkeypatch):
+    monkeypatch.setattr("nbtrain.capture.region_book.MOST_SPANS", 2)
+    first, second = nbtrain.region("first"), nbtrain.region("second")
+    with quiet() as run:
+        for _ in range(3):
+            first.__enter__()
+            second.__enter__()
+            ticking.wait(1)
+            first.__exit__(None, None, None)
+            ticking.wait(2)
+            second.__exit__(None, None, None)
+    assert run.regions.path.tolist() == ["first", "first/second"]
+    assert run.regions.total_ms.tolist() == approx([3, 9])
+
+
 def test_a_region_ends_on_an_exception(ticking):
     with quiet() as run:
         with pytest.raises(KeyError), nbtrain.region("failing"):
