@@ -75,9 +75,9 @@ def _listed(counts: Counter) -> str:
     return ", ".join(f"{verdict} {count}" for verdict, count in counts.most_common())
 
 
-def _false_claims(case: str, counts: Counter, more: str = "") -> Result:
+def _false_claims(case: str, counts: Counter) -> Result:
     name = f"`compare`: differences claimed in {PAIRS} identical pairs, {case}"
-    return Result(name, counts["faster"] + counts["slower"], 5, "", _listed(counts) + more)
+    return Result(name, counts["faster"] + counts["slower"], 5, "", _listed(counts))
 
 
 def _found(case: str, counts: Counter) -> Result:
@@ -93,7 +93,8 @@ def measure() -> list[Result]:
     return [
         _false_claims("a step that mostly waits", waiting[0]),
         _found("a step that mostly waits", waiting[1]),
-        _false_claims("CPU-bound", computing[0], f"; with a 10% slowdown: {_listed(computing[1])}"),
+        _false_claims("CPU-bound", computing[0]),
+        _found("CPU-bound", computing[1]),
         _false_claims(in_turns, repeated[0]),
         _found(in_turns, repeated[1]),
     ]
