@@ -40,7 +40,7 @@ def refresh_timer(steps: int, ranks: int = 1, calls: int = 20) -> Callable[[], f
     """CPU seconds for one refresh of a widget that is on show, the kernel's sending thread included."""
     from IPython.display import display
 
-    from nbtrain.views.widget import Feed
+    from nbtrain.views.live.widget import Feed
 
     record = make_record(steps, ranks=ranks, cuda=True, state={"status": "running"})
     feed = Feed(record)
@@ -119,7 +119,7 @@ def measure_slowdown(rounds: int = 5, steps: int = 200) -> list[float]:
 
 def report_bytes() -> int:
     """The largest that a report adds to a notebook's file, over long, wide and many-rank runs."""
-    from nbtrain.views.bundle import report_bundle
+    from nbtrain.views.report.bundle import report_bundle
 
     records = (
         make_record(1_000_000, cuda=True),

@@ -19,7 +19,7 @@ from nbtrain.record.frames import frame
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.reader import Follower, read_record
 from nbtrain.record.writer import Writer, save_record
-from nbtrain.views.bundle import report_bundle
+from nbtrain.views.report.bundle import report_bundle
 from tests.records import make_record
 
 STEPS = 1_000_000

@@ -10,20 +10,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbtrain.exports import lazy_exports
+from nbtrain._lazy import lazy_exports
 from nbtrain.version import __version__
 
 if TYPE_CHECKING:
     from nbtrain import distributed, train
     from nbtrain.analysis.finding import Finding
-    from nbtrain.capture.logs import log
-    from nbtrain.capture.marks import step, steps
-    from nbtrain.capture.media import log_audio, log_image, log_text
-    from nbtrain.capture.regions import region
+    from nbtrain.capture.api.logs import log
+    from nbtrain.capture.api.media import log_audio, log_image, log_text
+    from nbtrain.capture.api.regions import region
+    from nbtrain.capture.api.steps import step, steps
     from nbtrain.errors import NbtrainError, NbtrainWarning
     from nbtrain.jobs.job import Job, RankError
     from nbtrain.jobs.launch import spawn
-    from nbtrain.jobs.sweeps import Sweep, sweep
     from nbtrain.memory.freeing import free_memory
     from nbtrain.memory.holding import holders
     from nbtrain.memory.status import memory_status
@@ -34,18 +33,19 @@ if TYPE_CHECKING:
     from nbtrain.session.run import Run, last_run, load
     from nbtrain.session.schedule import Schedule
     from nbtrain.session.timing import Timing, timed
+    from nbtrain.tuning.sweeps import Sweep, sweep
 
 # Each name is imported when first used, so that `import nbtrain` costs next to nothing.
 _HOMES = {
     "analysis.finding": ("Finding",),
-    "capture.logs": ("log",),
-    "capture.marks": ("step", "steps"),
-    "capture.media": ("log_audio", "log_image", "log_text"),
-    "capture.regions": ("region",),
+    "capture.api.logs": ("log",),
+    "capture.api.steps": ("step", "steps"),
+    "capture.api.media": ("log_audio", "log_image", "log_text"),
+    "capture.api.regions": ("region",),
     "errors": ("NbtrainError", "NbtrainWarning"),
     "jobs.job": ("Job", "RankError"),
     "jobs.launch": ("spawn",),
-    "jobs.sweeps": ("Sweep", "sweep"),
+    "tuning.sweeps": ("Sweep", "sweep"),
     "memory.freeing": ("free_memory",),
     "memory.holding": ("holders",),
     "memory.status": ("memory_status",),

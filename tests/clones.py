@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-VENDOR = "nbtrain/views/static/vendor"
+VENDOR = "nbtrain/views/charts/static/vendor"
 
 
 @pytest.fixture

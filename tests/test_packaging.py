@@ -23,7 +23,8 @@ def test_a_wheel_from_a_clean_clone_draws_charts(clone, python, tmp_path):
         wheel.extractall(tmp_path / "site")
     shutil.copy(clone / "tests" / "records.py", tmp_path / "site")
     code = (
-        "import nbtrain, records; from nbtrain.views.html import render_html; import nbtrain.views.widget;"
+        "import nbtrain, records; from nbtrain.views.report.html import render_html;"
+        "import nbtrain.views.live.widget;"
         "print(nbtrain.__file__, 'var uPlot=' in render_html(records.make_record(5)))"
     )
     assert python("-c", code, cwd=tmp_path / "site").split() == [

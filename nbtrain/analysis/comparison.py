@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nbtrain.analysis.intervals import Ratio, Statistic, speed_ratio
-from nbtrain.analysis.sides import Side
+from nbtrain.analysis.samples import Side
 from nbtrain.analysis.window import measured
 from nbtrain.record.schema import PHASES
 

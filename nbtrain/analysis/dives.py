@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbtrain.analysis.cards import peak_flops
+from nbtrain.analysis.gpu_specs import peak_flops
 from nbtrain.analysis.summary import Summary
 from nbtrain.analysis.window import Window, median
 from nbtrain.record.model import RankRecord

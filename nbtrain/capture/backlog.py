@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from nbtrain.capture.labelling import Labeller
-from nbtrain.capture.sources import NOWHERE
+from nbtrain.capture.source_lines import NOWHERE
 from nbtrain.capture.stretch import OTHER, OVERHEAD, Mark, Stretch
 from nbtrain.devices.base import Timeline
 from nbtrain.record.schema import PHASES

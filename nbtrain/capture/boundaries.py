@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbtrain.capture.labelling import BACKWARD, BATCH, FETCH, NOTHING, UPDATE
-from nbtrain.capture.sources import Line
+from nbtrain.capture.source_lines import Line
 from nbtrain.capture.stretch import FORWARD, OTHER
 from nbtrain.capture.stretch import OVERHEAD as OWN_WORK
 

@@ -21,9 +21,9 @@ from nbtrain.capture.labelling import Labeller
 from nbtrain.capture.link import DeviceLink
 from nbtrain.capture.meters import MemoryOption, Meters
 from nbtrain.capture.preview import open_steps, step_now
-from nbtrain.capture.region_book import RegionBook
+from nbtrain.capture.region_stats import RegionBook
 from nbtrain.capture.rows import StepRows
-from nbtrain.capture.sources import NOWHERE, Line, calling_line
+from nbtrain.capture.source_lines import NOWHERE, Line, calling_line
 from nbtrain.capture.stretch import OPTIMIZER, OTHER, OVERHEAD, Stretch
 from nbtrain.devices import clock
 from nbtrain.devices.base import Later

@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from nbtrain.capture.durations import Durations
-from nbtrain.capture.sources import Line, code_of, label_of
+from nbtrain.capture.source_lines import Line, code_of, label_of
 from nbtrain.capture.stretch import COMM, Stretch, Update
 from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import HOST_COLUMNS, OVERRIDABLE, PHASE_COLUMNS, PHASES, TABLES

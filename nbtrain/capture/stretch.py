@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nbtrain.capture.sources import Line
+from nbtrain.capture.source_lines import Line
 from nbtrain.devices.base import Later, Reading
 from nbtrain.record.schema import PHASES
 from nbtrain.record.state import LoaderInfo

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nbtrain.devices.machine import host_name, processor_name, usable_cores, usable_memory
-from nbtrain.devices.redaction import redact
+from nbtrain.record.redaction import redact
 from nbtrain.version import __version__
 
 __all__ = ["environment", "redact", "usable_cores"]

@@ -9,7 +9,7 @@ mean_loss = distributed.all_reduce_mean(loss, weight=len(batch))
 
 from typing import TYPE_CHECKING
 
-from nbtrain.exports import lazy_exports
+from nbtrain._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from nbtrain.distributed.collectives import all_reduce_mean, barrier, broadcast, gather

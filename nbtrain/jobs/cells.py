@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from nbtrain.errors import ArgumentError
-from nbtrain.jobs.captures import ShippingError, global_names
+from nbtrain.jobs.pickling.diagnosis import ShippingError, global_names
 from nbtrain.jobs.tasks import Answer, Task
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)

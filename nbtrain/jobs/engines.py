@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.errors import ArgumentError, NbtrainError, import_extra
-from nbtrain.jobs import client, keeper, variables
+from nbtrain.jobs import variables
 from nbtrain.jobs.folder import JobFolder, Spec
-from nbtrain.jobs.logs import LogReader
+from nbtrain.jobs.output.logs import LogReader
+from nbtrain.jobs.supervisor import client, node_agent
 from nbtrain.record.files import PathLike, as_path
 
 
@@ -105,7 +106,7 @@ class Torchrun(Engine):
             "torch.distributed.run",
             *flags,
             "-m",
-            keeper.__name__,
+            node_agent.__name__,
             str(folder.path),
         ]
 
@@ -160,7 +161,7 @@ class Slurm(Engine):
         except (NameError, ValueError, AssertionError) as error:
             raise ArgumentError(f"submitit does not accept these engine options: {error}") from error
         folder.write_spec(spec)
-        self._job = self._executor.submit(keeper.under_submitit, str(folder.path))
+        self._job = self._executor.submit(node_agent.under_submitit, str(folder.path))
 
     def gone(self, folder: JobFolder) -> str | None:
         # `done` is true once the first task has a result; the state is that of the whole job.

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from nbtrain.errors import NbtrainWarning
-from nbtrain.jobs import captures, settings, shipping
-from nbtrain.jobs.blame import Failure, find_failure
 from nbtrain.jobs.engines import Engine
 from nbtrain.jobs.folder import JobFolder, Spec
-from nbtrain.jobs.logs import LogReader
-from nbtrain.jobs.stacks import Stacks, render_dump, users_line
+from nbtrain.jobs.output.logs import LogReader
+from nbtrain.jobs.output.root_cause import Failure, find_failure
+from nbtrain.jobs.output.stacks import Stacks, render_dump, users_line
+from nbtrain.jobs.pickling import diagnosis, pickler
 from nbtrain.jobs.tasks import Answer, Task
+from nbtrain.jobs.worker import settings
 from nbtrain.units import format_bytes, format_ms
 
 LARGE_BYTES = 250_000_000
@@ -65,7 +66,7 @@ class Execution:
     def _mention_size(self, task: Task) -> None:
         size = self.folder.task.stat().st_size
         if size > LARGE_BYTES:
-            largest = captures.largest(task.names())
+            largest = diagnosis.largest(task.names())
             mostly = largest and f", mostly {largest}"
             self.notes.append(
                 f"{format_bytes(size)} is copied for the ranks at each launch{mostly}. "
@@ -169,7 +170,7 @@ class Execution:
         answers: list[Answer | None] = [None for _ in self.ranks]
         for rank in (rank for rank in self.ranks if rank not in unfinished):
             try:
-                answers[rank] = shipping.unpack(
+                answers[rank] = pickler.unpack(
                     self.folder.result(rank), torch.device("cpu"), sent=self._sent
                 )[0]
             except Exception as error:

@@ -9,18 +9,18 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from nbtrain.errors import ArgumentError, NbtrainError
-from nbtrain.jobs.blame import Failure
-from nbtrain.jobs.echo import open_echo
 from nbtrain.jobs.execution import Conclusion, Execution
-from nbtrain.jobs.logs import LogReader
-from nbtrain.jobs.stacks import Stacks
+from nbtrain.jobs.output.echo import open_echo
+from nbtrain.jobs.output.logs import LogReader
+from nbtrain.jobs.output.root_cause import Failure
+from nbtrain.jobs.output.stacks import Stacks
 from nbtrain.record.folder import Launch, describe_launch
 from nbtrain.record.state import ErrorInfo
 from nbtrain.record.writer import mark_rank
 from nbtrain.session.following import Following, in_background
 from nbtrain.session.run import Run
 from nbtrain.units import format_count
-from nbtrain.views.pacing import Pace
+from nbtrain.views.live.pacing import Pace
 
 _PLACES_S = 1.0
 _ECHO = "Showing rank 0's output"

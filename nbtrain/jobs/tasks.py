@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.jobs import shipping
+from nbtrain.jobs.pickling import pickler
 
 
 @dataclass
@@ -36,10 +36,10 @@ class Task:
     def send(self, target: Path, namespace: Mapping[str, Any] | None = None) -> list[Any]:
         names = {**self.names(), "profile": self.options}
         main = vars(sys.modules["__main__"]) if namespace is None else namespace
-        return shipping.pack(self, target, names, namespace=main)
+        return pickler.pack(self, target, names, namespace=main)
 
     def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
-        shipping.pack(answer, target, {"result": answer.value, **answer.variables}, received=received)
+        pickler.pack(answer, target, {"result": answer.value, **answer.variables}, received=received)
 
 
 @dataclass

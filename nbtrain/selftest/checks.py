@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from nbtrain.capture.logs import log
-from nbtrain.capture.marks import steps
-from nbtrain.capture.regions import region
+from nbtrain.capture.api.logs import log
+from nbtrain.capture.api.regions import region
+from nbtrain.capture.api.steps import steps
 from nbtrain.selftest.workloads import Workloads
 from nbtrain.session.profiling import profile
 from nbtrain.session.run import Run

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtrain.analysis.comparison import Contrast, Verdict, contrast
 from nbtrain.analysis.intervals import Ratio
-from nbtrain.analysis.sides import Side, side_of_record, side_of_repeats
+from nbtrain.analysis.samples import Side, side_of_record, side_of_repeats
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.schema import PHASES
 from nbtrain.session.run import Run
@@ -98,7 +98,7 @@ class Comparison:
 
     def plot(self) -> Figure:
         """The loss curves, overlaid."""
-        from nbtrain.views.comparison import plot_losses
+        from nbtrain.views.report.comparison import plot_losses
 
         figure = plot_losses(self._contrast)
         if figure is None:
@@ -112,12 +112,12 @@ class Comparison:
         return ratio
 
     def __repr__(self) -> str:
-        from nbtrain.views.comparison import comparison_text
+        from nbtrain.views.report.comparison import comparison_text
 
         return comparison_text(self._contrast)
 
     def _repr_html_(self) -> str:
-        from nbtrain.views.comparison import comparison_html
+        from nbtrain.views.report.comparison import comparison_html
 
         return comparison_html(self._contrast)
 

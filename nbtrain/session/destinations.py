@@ -58,7 +58,7 @@ def saving(record: Record, rank: RankRecord, launch: Launch) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exporting(record: Record, rank: RankRecord, path: PathLike) -> Iterator[None]:
-    from nbtrain.views.tensorboard import TensorBoardExport
+    from nbtrain.views.export.tensorboard import TensorBoardExport
 
     export = TensorBoardExport(record, path)
     ending = threading.Event()

@@ -16,9 +16,9 @@ from nbtrain.record.liveness import STALE_S
 from nbtrain.record.reader import Follower
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.units import format_ms
-from nbtrain.views.frontend import kernel_shell
 from nbtrain.views.live import check_live, open_view
-from nbtrain.views.pacing import Pace
+from nbtrain.views.live.frontend import kernel_shell
+from nbtrain.views.live.pacing import Pace
 
 if TYPE_CHECKING:
     from nbtrain.views.live import Live

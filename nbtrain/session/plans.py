@@ -8,7 +8,7 @@ from threading import get_ident
 from weakref import WeakKeyDictionary
 
 from nbtrain.capture import active
-from nbtrain.capture.logs import log
+from nbtrain.capture.api.logs import log
 from nbtrain.capture.recorder import Recorder
 from nbtrain.record.model import RankRecord
 

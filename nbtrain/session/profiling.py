@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from nbtrain import devices
-from nbtrain.capture import active, probes
+from nbtrain.capture import active
 from nbtrain.capture.meters import MemoryOption
+from nbtrain.capture.probes import registry
 from nbtrain.capture.recorder import Options, Recorder
-from nbtrain.capture.telemetry import Telemetry
+from nbtrain.capture.system_monitor import Telemetry
 from nbtrain.devices.environment import environment, redact
 from nbtrain.distributed import ranks
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainError
@@ -161,7 +162,7 @@ class _Session:
             self._view = open_view(record, live, report=report)
             recorder.on_tick.append(self._refresh)
             parts.callback(self._settle_status)
-            parts.enter_context(probes.installed(recorder))
+            parts.enter_context(registry.installed(recorder))
             parts.enter_context(self._recording())
             self._parts = parts.pop_all()
         set_last_run(self.run)

@@ -132,7 +132,7 @@ class Run:
 
     def plot(self) -> Figure:
         """The charts as a matplotlib figure."""
-        from nbtrain.views.picture import plot_record
+        from nbtrain.views.charts.picture import plot_record
 
         return plot_record(self._record)
 
@@ -146,7 +146,7 @@ class Run:
 
     def to_html(self, path: PathLike) -> Path:
         """Write the report as one page that needs no kernel or network."""
-        from nbtrain.views.html import render_html
+        from nbtrain.views.report.html import render_html
 
         page = render_html(self._record, page=True)
         with exporting(path) as file:
@@ -155,20 +155,20 @@ class Run:
 
     def to_trace(self, path: PathLike) -> Path:
         """Write Chrome trace JSON, which Perfetto opens."""
-        from nbtrain.views.trace import write_trace
+        from nbtrain.views.export.trace import write_trace
 
         write_trace(self._record, path)
         return as_path(path)
 
     def to_tensorboard(self, path: PathLike) -> Path:
         """Write scalars, text, images and audio as TensorBoard events in a folder."""
-        from nbtrain.views.tensorboard import TensorBoardExport
+        from nbtrain.views.export.tensorboard import TensorBoardExport
 
         TensorBoardExport(self._record, path).close()
         return as_path(path)
 
     def __str__(self) -> str:
-        from nbtrain.views.text import render_text
+        from nbtrain.views.report.text import render_text
 
         return render_text(self._record)
 
@@ -179,7 +179,7 @@ class Run:
         return f"<{title}: {self.status}, {format_count(steps, 'step')} in {format_ms(self.wall_ms)}>"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from nbtrain.views.bundle import report_bundle
+        from nbtrain.views.report.bundle import report_bundle
 
         return report_bundle(self._record)
 

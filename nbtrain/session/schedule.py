@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from nbtrain.capture import active
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.schema import RESERVED_NAMES
-from nbtrain.session.knots import read_knots
 from nbtrain.session.plans import report
 from nbtrain.session.rehearsal import future_rates
+from nbtrain.session.schedule_spec import read_knots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -98,7 +98,7 @@ class Schedule:
 
     def plot(self) -> Figure:
         """The curve as a matplotlib figure, which is also how a notebook shows the schedule."""
-        from nbtrain.views.curves import plot_curves
+        from nbtrain.views.charts.curves import plot_curves
 
         first, last = min(self._positions[0], 0.0), self._positions[-1]
         curve = self._curve(first, last + ((last - first) / 10 or 1.0))
@@ -111,7 +111,7 @@ class Schedule:
 
         nbtrain.Schedule.preview(torch.optim.lr_scheduler.StepLR(optimizer, 30), 100)
         """
-        from nbtrain.views.curves import plot_curves
+        from nbtrain.views.charts.curves import plot_curves
 
         rates = future_rates(scheduler, steps)
         start = max(scheduler.last_epoch, 0) if hasattr(scheduler, "last_epoch") else 0

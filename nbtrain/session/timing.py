@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.regions import region
+from nbtrain.capture.api.regions import region
 from nbtrain.devices import clock
 from nbtrain.devices.base import Device, MemoryWatch
 from nbtrain.errors import ArgumentTypeError, NbtrainError

@@ -9,45 +9,45 @@ All of it works alone, on any device and with any number of ranks. Inside a prof
 
 from typing import TYPE_CHECKING
 
-from nbtrain.exports import lazy_exports
+from nbtrain._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from nbtrain.devices.environment import environment
+    from nbtrain.train.amp import AmpStep, amp_dtype
     from nbtrain.train.averaging import Metrics, average_metrics
-    from nbtrain.train.checkpoints import latest_checkpoint, resume, save_checkpoint
+    from nbtrain.train.checkpoint.folder import latest_checkpoint, resume, save_checkpoint
+    from nbtrain.train.checkpoint.weights import load_weights, read_weights
     from nbtrain.train.cleanup import with_cleanup
-    from nbtrain.train.configs import load_config
-    from nbtrain.train.describing import collect_keys, format_config, run_name
+    from nbtrain.train.config.formatting import collect_keys, format_config, run_name
+    from nbtrain.train.config.loading import load_config
+    from nbtrain.train.config.resolvers import register_resolvers
     from nbtrain.train.freezing import count_params, freeze, unfreeze
     from nbtrain.train.grouping import param_groups
-    from nbtrain.train.lines import ProgressMeter
     from nbtrain.train.meters import AverageMeter, DurationMeter, MemoryMeter, format_duration
     from nbtrain.train.norms import grad_norm, log_tensor_stats
     from nbtrain.train.phases import Phase
-    from nbtrain.train.precision import AmpStep, amp_dtype
-    from nbtrain.train.resolvers import register_resolvers
+    from nbtrain.train.progress import ProgressMeter
     from nbtrain.train.seeding import seed_everything
-    from nbtrain.train.weights import load_weights, read_weights
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
             "devices.environment": ("environment",),
             "train.averaging": ("Metrics", "average_metrics"),
-            "train.checkpoints": ("latest_checkpoint", "resume", "save_checkpoint"),
+            "train.checkpoint.folder": ("latest_checkpoint", "resume", "save_checkpoint"),
             "train.cleanup": ("with_cleanup",),
-            "train.configs": ("load_config",),
-            "train.describing": ("collect_keys", "format_config", "run_name"),
+            "train.config.loading": ("load_config",),
+            "train.config.formatting": ("collect_keys", "format_config", "run_name"),
             "train.freezing": ("count_params", "freeze", "unfreeze"),
             "train.grouping": ("param_groups",),
-            "train.lines": ("ProgressMeter",),
+            "train.progress": ("ProgressMeter",),
             "train.meters": ("AverageMeter", "DurationMeter", "MemoryMeter", "format_duration"),
             "train.norms": ("grad_norm", "log_tensor_stats"),
             "train.phases": ("Phase",),
-            "train.precision": ("AmpStep", "amp_dtype"),
-            "train.resolvers": ("register_resolvers",),
+            "train.amp": ("AmpStep", "amp_dtype"),
+            "train.config.resolvers": ("register_resolvers",),
             "train.seeding": ("seed_everything",),
-            "train.weights": ("load_weights", "read_weights"),
+            "train.checkpoint.weights": ("load_weights", "read_weights"),
         },
     )
 

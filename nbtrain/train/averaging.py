@@ -11,7 +11,7 @@ from torch import Tensor
 from nbtrain.distributed.collectives import gather_objects
 from nbtrain.distributed.ranks import Group
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.train.publishing import checked_name, publish
+from nbtrain.train.reporting import checked_name, publish
 from nbtrain.train.sums import WeightedSum, checked_weight, mean_of, scalar
 
 

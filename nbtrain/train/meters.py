@@ -13,7 +13,7 @@ from nbtrain import devices
 from nbtrain.devices import clock
 from nbtrain.devices.base import MemoryWatch
 from nbtrain.errors import ArgumentError
-from nbtrain.train.publishing import checked_name, publish
+from nbtrain.train.reporting import checked_name, publish
 from nbtrain.train.sums import Scalar, WeightedSum, checked_weight, mean_of, scalar
 from nbtrain.units import MISSING, format_bytes, format_ms
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.norms import tensor_norms, total_norm
+from nbtrain.capture.probes.gradients.norms import tensor_norms, total_norm
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.model import RankRecord
-from nbtrain.train.publishing import publish
+from nbtrain.train.reporting import publish
 
 Parameters: TypeAlias = "nn.Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]"
 

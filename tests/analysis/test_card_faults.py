@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from nbtrain.capture import active, telemetry
+from nbtrain.capture import active, system_monitor
 from tests.analysis.reading import findings_of, kinds, top, warnings_of
 from tests.contract.rigs import Planted, make_rig, quietly, trainer
 
@@ -41,7 +41,7 @@ def train(rig, model, steps=30, after_step=lambda loss: None, **options):
 @pytest.fixture
 def sampling(monkeypatch):
     """A function that waits for NVML to be read, since virtual time passes faster than the sampler's."""
-    monkeypatch.setattr(telemetry, "interval_at", lambda age: 0.001)
+    monkeypatch.setattr(system_monitor, "interval_at", lambda age: 0.001)
 
     def wait(*_):
         table = active.recorders[0].rank["system"]

@@ -5,7 +5,7 @@ import pytest
 
 from nbtrain.analysis.comparison import contrast, judge
 from nbtrain.analysis.intervals import Ratio
-from nbtrain.analysis.sides import Side
+from nbtrain.analysis.samples import Side
 
 
 def series(random, steps, correlation, noise=0.03, drift=0.005):

@@ -60,7 +60,7 @@ def test_a_collection_runs_none_of_our_code_which_would_swallow_an_interrupt():
             gc.collect(0)
         finally:
             sys.setprofile(None)
-    assert not [name for name in called if name.endswith("capture/pauses.py")]
+    assert not [name for name in called if name.endswith("capture/probes/gc_and_compile.py")]
 
 
 class Scaled(torch.nn.Linear):

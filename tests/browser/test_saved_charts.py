@@ -7,12 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.views.charts import snapshot_html
-from nbtrain.views.frame import frame_of
-from nbtrain.views.html import render_html
+from nbtrain.views.charts.frame import frame_of
+from nbtrain.views.charts.html import snapshot_html
+from nbtrain.views.charts.progress import progress_of
+from nbtrain.views.charts.status import status_of
 from nbtrain.views.palette import DARK, LIGHT
-from nbtrain.views.progress import progress_of
-from nbtrain.views.status import status_of
+from nbtrain.views.report.html import render_html
 from tests.browser.pages import Board
 from tests.records import make_record
 

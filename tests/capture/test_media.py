@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import nbtrain
-from nbtrain.capture import media_budget, media_formats
+from nbtrain.capture.api import media_budget, media_formats
 from tests.loops import quiet
 from tests.simulated import Work
 

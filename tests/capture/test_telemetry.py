@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from nbtrain.capture import telemetry
+from nbtrain.capture import system_monitor
 from nbtrain.devices import clock, resolve
 from nbtrain.devices.nvml import CardSensors
 from nbtrain.errors import NbtrainWarning
@@ -18,7 +18,7 @@ from nbtrain.record.model import RankRecord
 
 def sample(device="cpu", until=lambda table: True):
     rank = RankRecord()
-    probe = telemetry.Telemetry(rank, clock.now())
+    probe = system_monitor.Telemetry(rank, clock.now())
     probe.start()
     probe.follow(resolve(device))
     deadline = time.monotonic() + 60
@@ -42,7 +42,7 @@ def spin(stop):
 
 
 def test_workers_are_counted_apart(monkeypatch):
-    monkeypatch.setattr(telemetry, "FIRST_INTERVAL_S", 0.15)
+    monkeypatch.setattr(system_monitor, "FIRST_INTERVAL_S", 0.15)
     context = multiprocessing.get_context("fork")
     stop = context.Event()
     worker = context.Process(target=spin, args=(stop,))
@@ -104,6 +104,6 @@ def test_a_fault_stops_it_with_one_warning(monkeypatch):
 def test_samples_thin_with_age():
     age, rows = 0.0, 0
     while age < 7 * 86_400:
-        age, rows = age + telemetry.interval_at(age), rows + 1
-    assert telemetry.interval_at(10) == 0.5
+        age, rows = age + system_monitor.interval_at(age), rows + 1
+    assert system_monitor.interval_at(10) == 0.5
     assert rows < 5000

@@ -6,9 +6,10 @@ import torch.distributed as dist
 
 import nbtrain
 from nbtrain.errors import ArgumentError
-from nbtrain.jobs import group, placement
+from nbtrain.jobs import placement
 from nbtrain.jobs.folder import Spec
 from nbtrain.jobs.launch import crowded_cards
+from nbtrain.jobs.worker import group
 from tests.jobs.support import spawn
 
 

@@ -13,9 +13,9 @@ import pytest
 import torch.distributed as dist
 
 import nbtrain
-from nbtrain.jobs import client
-from nbtrain.jobs.blame import find_failure
 from nbtrain.jobs.folder import JobFolder
+from nbtrain.jobs.output.root_cause import find_failure
+from nbtrain.jobs.supervisor import client
 from nbtrain.session import following
 from tests.jobs.support import (
     eventually,

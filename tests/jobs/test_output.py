@@ -1,6 +1,6 @@
 import os
 
-from nbtrain.jobs import echo, logs
+from nbtrain.jobs.output import echo, logs
 from tests.jobs.support import spawn, train
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbtrain
-from nbtrain.jobs import execution, shipping
-from nbtrain.jobs.captures import ShippingError
+from nbtrain.jobs import execution
+from nbtrain.jobs.pickling import pickler
+from nbtrain.jobs.pickling.diagnosis import ShippingError
 from tests.jobs.support import spawn
 
 CPU = torch.device("cpu")
@@ -22,13 +23,13 @@ CPU = torch.device("cpu")
 
 def packed(value, **options):
     buffer = io.BytesIO()
-    shipping.pack(value, buffer, {"value": value}, **options)
+    pickler.pack(value, buffer, {"value": value}, **options)
     buffer.seek(0)
     return buffer
 
 
 def round_trip(value, device=CPU):
-    return shipping.unpack(packed(value), device)[0]
+    return pickler.unpack(packed(value), device)[0]
 
 
 def test_a_small_view_does_not_take_its_storage_along():
@@ -69,7 +70,7 @@ def test_captured_cuda_tensors_and_devices_go_to_the_ranks_own_device(monkeypatc
         on_a_card = packed(torch.ones(2))
     own = torch.device("meta")
 
-    assert shipping.unpack(on_a_card, own)[0].device == own
+    assert pickler.unpack(on_a_card, own)[0].device == own
     assert round_trip(torch.ones(2), own).device == CPU
     assert round_trip([torch.device("cuda:0"), torch.device("cuda"), CPU], own) == [own, own, CPU]
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import nbtrain
 from nbtrain.devices.machine import usable_cores
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.jobs import client
+from nbtrain.jobs.supervisor import client
 from tests.jobs.support import eventually, is_alive, spawn, train
 
 
@@ -71,7 +71,7 @@ def test_the_report_and_the_first_ranks_output_are_shown(capsys):
 
 
 def test_a_fault_in_the_view_does_not_end_the_job(monkeypatch):
-    monkeypatch.setattr("nbtrain.views.terminal.TerminalView.refresh", lambda self: 1 / 0)
+    monkeypatch.setattr("nbtrain.views.live.terminal.TerminalView.refresh", lambda self: 1 / 0)
 
     with pytest.warns(nbtrain.NbtrainWarning, match="The live view was turned off") as caught:
         job = spawn(total, args=(1,))
@@ -298,7 +298,7 @@ def test_a_warm_rank_imports_next_to_nothing():
     imported, command = spawn(first_step).results[0]
 
     assert len(imported) < 10
-    assert "nbtrain.jobs.server" in " ".join(command)
+    assert "nbtrain.jobs.supervisor.server" in " ".join(command)
 
 
 def test_a_variable_read_at_import_replaces_the_server_and_spares_its_jobs(tmp_path, monkeypatch):
@@ -320,7 +320,7 @@ def test_fresh_processes_do_the_same(monkeypatch):
     results = spawn(lambda: (total(1)[2], " ".join(psutil.Process().cmdline()))).results
 
     assert [value for value, _ in results] == [3.0, 3.0]
-    assert "nbtrain.jobs.rank" in results[0][1]
+    assert "nbtrain.jobs.worker.rank" in results[0][1]
 
 
 SCRIPT = """

@@ -8,8 +8,8 @@ import torch
 
 import nbtrain
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.jobs.sweeps import Sweep
-from nbtrain.views.sweep import Trial
+from nbtrain.tuning.sweeps import Sweep
+from nbtrain.views.report.sweep import Trial
 from tests.jobs.support import eventually, hold_the_gil, is_alive
 
 

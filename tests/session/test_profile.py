@@ -20,7 +20,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbtrain
-from nbtrain.capture import gradients, models
+from nbtrain.capture.probes import models
+from nbtrain.capture.probes.gradients import monitor
 from tests.footprint import footprint
 from tests.loops import Net, Points, SlowSGD, loader, mse, quiet, touch_pages, train
 
@@ -210,7 +211,7 @@ def test_running_out_of_memory_names_the_step_phase_and_holders():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "missing"), [(gradients, "tensor_norms", "grad_norm"), (models.Models, "meet", None)]
+    ("owner", "name", "missing"), [(monitor, "tensor_norms", "grad_norm"), (models.Models, "meet", None)]
 )
 def test_a_faulty_probe_is_turned_off_with_one_warning(monkeypatch, owner, name, missing):
     monkeypatch.setattr(owner, name, lambda *args: 1 / 0)
@@ -223,7 +224,7 @@ def test_a_faulty_probe_is_turned_off_with_one_warning(monkeypatch, owner, name,
 
 
 def test_a_faulty_view_is_turned_off_with_one_warning(monkeypatch, ticking):
-    monkeypatch.setattr("nbtrain.views.terminal.TerminalView.refresh", lambda self: 1 / 0)
+    monkeypatch.setattr("nbtrain.views.live.terminal.TerminalView.refresh", lambda self: 1 / 0)
     with pytest.warns(nbtrain.NbtrainWarning, match="live view") as caught, quiet(live="text") as run:
         train(Net(ticking.wait, 200), loader(4))
     assert (len(caught), len(run.steps)) == (1, 4)

@@ -12,7 +12,8 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from nbtrain import NbtrainError, distributed
-from nbtrain.train import load_weights, read_weights, unpickling
+from nbtrain.train import load_weights, read_weights
+from nbtrain.train.checkpoint import unpickling
 from tests.jobs.support import spawn
 
 

@@ -13,12 +13,12 @@ import pytest
 from PIL import Image
 
 from nbtrain.record.model import Record
-from nbtrain.views import assets
-from nbtrain.views.bundle import report_bundle
-from nbtrain.views.charts import charts_html
-from nbtrain.views.curves import plot_curves
+from nbtrain.views.charts import assets
+from nbtrain.views.charts.curves import plot_curves
+from nbtrain.views.charts.html import charts_html
+from nbtrain.views.charts.picture import plot_record, png_of
 from nbtrain.views.palette import DARK, LIGHT
-from nbtrain.views.picture import plot_record, png_of
+from nbtrain.views.report.bundle import report_bundle
 from tests.records import make_record
 
 
@@ -79,7 +79,8 @@ def test_the_users_style_neither_changes_the_picture_nor_is_changed():
 
 def test_drawing_needs_neither_pyplot_nor_torch_nor_ipython():
     code = (
-        "import sys; from tests.records import make_record; from nbtrain.views.charts import charts_html;"
+        "import sys; from tests.records import make_record;"
+        "from nbtrain.views.charts.html import charts_html;"
         "assert charts_html(make_record(5, ranks=2));"
         "assert not {'matplotlib.pyplot', 'torch', 'IPython', 'ipywidgets'} & set(sys.modules)"
     )

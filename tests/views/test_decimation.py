@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbtrain.views.decimation import Buckets
+from nbtrain.views.charts.decimation import Buckets
 
 VALUES = st.one_of(st.integers(-50, 50).map(float), st.sampled_from([math.nan, math.inf, -math.inf]))
 BATCHES = st.lists(

@@ -8,10 +8,10 @@ import pytest
 
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.table import Table
-from nbtrain.views.frame import frame_of
-from nbtrain.views.history import MAX_NAMES, RECENT_STEPS
-from nbtrain.views.packing import pack
-from nbtrain.views.panels import family_of
+from nbtrain.views.charts.frame import frame_of
+from nbtrain.views.charts.history import MAX_NAMES, RECENT_STEPS
+from nbtrain.views.charts.packing import pack
+from nbtrain.views.charts.panels import family_of
 from tests.records import join_ranks, make_rank, make_record
 
 

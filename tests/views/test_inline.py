@@ -8,7 +8,9 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 SETUP = """
 import gc, sys, ipywidgets, anywidget
 from tests.records import make_record
-from nbtrain.views import assets, bundle, pacing
+from nbtrain.views.charts import assets
+from nbtrain.views.report import bundle
+from nbtrain.views.live import pacing
 from nbtrain.views.live import embeddable, open_view
 seconds = 0.0
 pacing.now = lambda: seconds

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.views.frame import frame_of
-from nbtrain.views.layers import MAX_COLUMNS, MAX_ROWS, group_layers
+from nbtrain.views.charts.frame import frame_of
+from nbtrain.views.charts.heat_map import MAX_COLUMNS, MAX_ROWS, group_layers
 
 
 def transformer(blocks):

@@ -8,11 +8,11 @@ import pytest
 
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.views import assets, pacing
-from nbtrain.views.live import open_view
-from nbtrain.views.progress import progress_line, progress_of
-from nbtrain.views.status import status_of
-from nbtrain.views.text import render_text
+from nbtrain.views.charts import assets
+from nbtrain.views.charts.progress import progress_line, progress_of
+from nbtrain.views.charts.status import status_of
+from nbtrain.views.live import open_view, pacing
+from nbtrain.views.report.text import render_text
 from tests.records import join_ranks, make_rank, make_record
 
 

@@ -15,11 +15,11 @@ from nbtrain.analysis.finding import Finding
 from nbtrain.errors import NbtrainWarning
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.views import report
-from nbtrain.views.bundle import report_bundle
-from nbtrain.views.html import html_of, render_html
 from nbtrain.views.report.blocks import Bars, Grid
-from nbtrain.views.sweep import Trial, sweep_html
-from nbtrain.views.text import WIDTH, render_text
+from nbtrain.views.report.bundle import report_bundle
+from nbtrain.views.report.html import html_of, render_html
+from nbtrain.views.report.sweep import Trial, sweep_html
+from nbtrain.views.report.text import WIDTH, render_text
 from tests.records import join_ranks, make_rank, make_record
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -248,7 +248,7 @@ def test_a_page_stands_alone():
 
 
 def test_a_fault_in_one_section_keeps_the_others(monkeypatch):
-    monkeypatch.setattr("nbtrain.views.charts.charts_html", lambda record: 1 / 0)
+    monkeypatch.setattr("nbtrain.views.charts.html.charts_html", lambda record: 1 / 0)
     with pytest.warns(NbtrainWarning) as caught:
         bundle = report_bundle(make_record(30, state={"notes": 5}))
     assert len(caught) == 2
@@ -257,7 +257,7 @@ def test_a_fault_in_one_section_keeps_the_others(monkeypatch):
 
 
 def test_without_matplotlib_the_report_only_lacks_its_charts(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nbtrain.views.picture", None)
+    monkeypatch.setitem(sys.modules, "nbtrain.views.charts.picture", None)
     bundle = report_bundle(make_record(30))
     assert set(bundle) == {"text/html", "text/plain"}
     assert "There are no charts" in bundle["text/html"]
@@ -265,7 +265,8 @@ def test_without_matplotlib_the_report_only_lacks_its_charts(monkeypatch):
 
 def test_the_text_needs_no_heavy_import():
     code = (
-        "import sys; from tests.records import make_record; from nbtrain.views.text import render_text;"
+        "import sys; from tests.records import make_record;"
+        "from nbtrain.views.report.text import render_text;"
         "render_text(make_record(30));"
         "print({'torch', 'pandas', 'IPython', 'jinja2', 'matplotlib', 'pyarrow'} & set(sys.modules))"
     )

@@ -9,7 +9,7 @@ import torch
 
 import nbtrain
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.views.tensorboard import TensorBoardExport
+from nbtrain.views.export.tensorboard import TensorBoardExport
 from tests.loops import Net, loader, quiet
 from tests.records import STARTED, make_record
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings import card, footprint, gradients, launching, peers, shares, stalls, waiting
+from nbtrain.analysis.findings import footprint, gpu, gradients, launching, peers, shares, stalls, waiting
 from nbtrain.analysis.findings.phrases import name_ranks
 from nbtrain.analysis.window import Window
 from nbtrain.record.model import Record
@@ -32,8 +32,8 @@ RANK_RULES: tuple[RankRule, ...] = (
     gradients.non_finite,
     gradients.grad_spike,
     gradients.no_gradient,
-    card.throttled,
-    card.precision,
+    gpu.throttled,
+    gpu.precision,
     shares.not_enough_steps,
 )
 JOB_RULES: tuple[JobRule, ...] = (

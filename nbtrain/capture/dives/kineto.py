@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from nbtrain.capture.probe import Probe
+from nbtrain.capture.probes.base import Probe
 from nbtrain.devices.tensor_bytes import no_kineto_lines, profiler_is_warming_up
 
 L = TypeVar("L")

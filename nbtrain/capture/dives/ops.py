@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.backwards import BackwardProbe
-from nbtrain.capture.dives.dive import Dive, Turn
+from nbtrain.capture.dives.base import Dive, Turn
 from nbtrain.capture.dives.kineto import Operator, Recording, Rival
+from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.stretch import OVERHEAD
 from nbtrain.record.schema import PHASES
 

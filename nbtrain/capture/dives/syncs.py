@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.dives import listings
-from nbtrain.capture.dives.dive import Dive, Turn
-from nbtrain.capture.dives.line_clock import LineClock
+from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.lines import listings
+from nbtrain.capture.dives.lines.timer import LineClock
 from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.sources import NOWHERE, Line, code_of, is_plumbing, label_of
+from nbtrain.capture.source_lines import NOWHERE, Line, code_of, is_plumbing, label_of
 from nbtrain.capture.stretch import BACKWARD, OVERHEAD
 
 _SYNC = "called a synchronizing CUDA operation"

@@ -9,7 +9,7 @@ from collections import Counter
 
 from nbtrain.capture.boundaries import Boundaries
 from nbtrain.capture.labelling import BACKWARD, BATCH, EXPLICIT, FETCH, NOTHING, UPDATE
-from nbtrain.capture.sources import Line
+from nbtrain.capture.source_lines import Line
 from nbtrain.capture.stretch import Stretch
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nbtrain
-from nbtrain.capture.dives import line_clock
+from nbtrain.capture.dives.lines import timer
 from tests.capture.dives.support import info, line_of, report
 from tests.loops import Net, loader, mse, quiet
 
@@ -138,7 +138,7 @@ def test_memory_is_missing_when_it_is_not_measured():
 
 
 def test_a_long_loop_of_plain_python_is_not_followed_for_ever(monkeypatch):
-    monkeypatch.setattr(line_clock, "_MOST_LINES", 1000)
+    monkeypatch.setattr(timer, "_MOST_LINES", 1000)
     before = sys.gettrace()
     with quiet(lines=True) as run:
         for _ in range(5000):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from nbtrain.analysis.cards import peak_flops
-from nbtrain.capture.dives import listings
+from nbtrain.analysis.gpu_specs import peak_flops
+from nbtrain.capture.dives.lines import listings
 from tests import simulated
 from tests.capture.dives.support import DIVES, by_module, dive_into, fit, line_of, notes, report
 from tests.loops import quiet

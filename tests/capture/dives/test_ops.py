@@ -9,7 +9,7 @@ from torch.autograd import DeviceType
 from torch.utils.data import DataLoader, Dataset
 
 import nbtrain
-from nbtrain.capture.dives.dive import Turn
+from nbtrain.capture.dives.base import Turn
 from nbtrain.capture.dives.kineto import read_events
 from nbtrain.capture.dives.ops import tabulate
 from nbtrain.capture.stretch import FORWARD

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 import nbtrain
-from nbtrain.capture.dives import graphs, kineto, line_clock, listings
+from nbtrain.capture.dives import kineto
+from nbtrain.capture.dives.lines import listings, timer
+from nbtrain.capture.dives.modules import graphs
 from nbtrain.errors import NbtrainWarning
 from tests.capture.dives.support import DIVES, Slow, by_module, dive_into, fit, info, notes, report, slowed
 from tests.loops import Net, loader, mse, quiet, train
@@ -26,13 +28,13 @@ def test_the_tables_are_empty_without_a_dive():
 
 
 def test_slowed_steps_stay_out_of_the_typical_step_and_their_cost_is_stated(ticking, monkeypatch):
-    lap = line_clock.LineClock._begin_line
+    lap = timer.LineClock._begin_line
 
     def slow_on_backward(self, top, frame, **options):
         ticking.wait(10 * ("loss.backward" in listings.text_of(frame.f_code.co_filename, frame.f_lineno)))
         lap(self, top, frame, **options)
 
-    monkeypatch.setattr(line_clock.LineClock, "_begin_line", slow_on_backward)
+    monkeypatch.setattr(timer.LineClock, "_begin_line", slow_on_backward)
     with quiet(lines=True) as run:
         train(Net(ticking.wait, forward_ms=10), loader(9))
     assert slowed(run) == [0, 2, 3, 4, 5, 6]
@@ -249,7 +251,7 @@ def test_an_exception_passes_through_and_everything_is_undone(dive, side, error)
         ("modules", graphs, "walk"),
         ("modules", graphs.History, "note"),
         ("lines", listings, "statement_starts"),
-        ("lines", line_clock.LineClock, "_end_line"),
+        ("lines", timer.LineClock, "_end_line"),
         ("lines", listings, "lines_around"),
         ("ops", kineto.Recording, "start"),
         ("ops", kineto, "read_events"),

@@ -1,0 +1,112 @@
+"""`step` and `steps`: boundaries that the user sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sized
+from threading import get_ident
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from torch.compiler import is_dynamo_compiling
+
+from nbtrain.capture import active
+from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.source_lines import NOWHERE, Line, calling_line
+from nbtrain.capture.stretch import DATA
+from nbtrain.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from nbtrain.capture.recorder import Recorder
+
+T = TypeVar("T")
+
+
+def _mine() -> list[Recorder]:
+    return [recorder for recorder in active.recorders if recorder.thread == get_ident()]
+
+
+def _interrupted() -> None:
+    for recorder in active.recorders:
+        recorder.interrupted()
+
+
+@uncompiled
+def step() -> None:
+    """End the current step. One call turns the automatic boundaries off. Outside a profile it does nothing.
+
+    for i in range(100):
+        train_once()
+        nbtrain.step()
+    """
+    if is_dynamo_compiling() or not active.recorders:
+        return
+    dynamo = set_dynamo(None)
+    try:
+        for recorder in _mine():
+            recorder.boundaries.end_step(calling_line(1))
+    except KeyboardInterrupt:
+        _interrupted()
+        raise
+    finally:
+        set_dynamo(dynamo)
+
+
+class _Steps(Generic[T]):
+    def __init__(self, iterable: Iterable[T], total: int | None) -> None:
+        self._iterable, self._total = iterable, total
+
+    def __len__(self) -> int:
+        if self._total is None:
+            raise TypeError(f"{type(self._iterable).__name__} has no length; pass total= to nbtrain.steps")
+        return self._total
+
+    def __iter__(self) -> Iterator[T]:
+        if self._total is not None:
+            for recorder in _mine():
+                recorder.boundaries.expect(self._total)
+        iterator: Iterator[T] | None = None
+        line: Line = NOWHERE
+        try:
+            while True:
+                recorders = _mine()
+                line = calling_line(1) if recorders else NOWHERE
+                outers = [recorder.phase for recorder in recorders]
+                for recorder in recorders:
+                    recorder.stretch.ends_item = True
+                    recorder.boundaries.cut(line)
+                    recorder.switch(DATA, line)
+                got = False
+                try:
+                    if iterator is None:
+                        iterator = iter(self._iterable)
+                    item, got = next(iterator), True
+                except StopIteration:
+                    return
+                finally:
+                    for recorder, outer in zip(recorders, outers, strict=True):
+                        recorder.boundaries.item_fetched(got)
+                        recorder.switch(outer, line)
+                yield item
+                del item  # so that two batches are alive no longer than in a plain loop
+        except GeneratorExit:
+            for recorder in _mine():
+                recorder.boundaries.end_phase(line)
+            raise
+        except KeyboardInterrupt:
+            _interrupted()
+            raise
+
+
+def steps(iterable: Iterable[T], *, total: int | None = None) -> Iterable[T]:
+    """Make each item a step, time each fetch as `data`, and give the progress bar its total.
+
+    for x, y in nbtrain.steps(batches, total=1000):
+        ...
+    """
+    if total is not None and (not isinstance(total, int) or total < 0):
+        raise ArgumentError(f"total={total!r}, but it counts steps; pass a whole number, or leave it out")
+    if total is None and isinstance(iterable, Sized):
+        try:
+            total = len(iterable)
+        except (TypeError, NotImplementedError):  # a DataLoader over an iterable dataset
+            total = None
+    return _Steps(iterable, total)

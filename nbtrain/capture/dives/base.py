@@ -1,0 +1,126 @@
+"""What every deep dive shares: it measures in turns, and its table comes from the best of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from nbtrain.capture.compiling import uncompiled
+from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.recorder import Recorder
+from nbtrain.record.state import DiveInfo
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Turn:
+    """A span of the run that one dive has to itself. It has a page for each stretch."""
+
+    number: int
+    length: int  # the steps that it aims for
+    steady: bool
+    steps: int = 0  # so far; 0 in the end where there was no loop
+    page: int = 0
+    counted: set[int] = field(default_factory=set)  # the pages that make up those steps
+    compiled: bool = False
+    last: bool = False  # the end of the profile ended it
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def mean(self, total: float) -> float:
+        return total / max(self.steps, 1)
+
+
+class Dive(Probe, Generic[T]):
+    """`begin` instruments the run and returns what collects the measurements; `write` makes the table.
+
+    What `begin` changes through `patch`, `wrap` and `undo` comes off when the turn ends.
+    """
+
+    name = ""  # of its table
+    option = ""
+    plan: tuple[int, ...] = (5,)  # the lengths of its steady turns
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.turn: Turn | None = None
+        self.data: T | None = None
+        self.info = DiveInfo()
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return f"The deep dive {self.flag}"
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.option.replace('_', '-')}"
+
+    def wanted(self) -> bool:
+        return bool(getattr(self.recorder.options, self.option))
+
+    def install(self) -> None:
+        self.recorder.rank.state.setdefault("dives", {})[self.name] = self.info
+
+    def begin(self, turn: Turn) -> T | None:
+        """None gives the turn away."""
+        raise NotImplementedError
+
+    def pause(self, data: T) -> None:
+        """The measured steps are over, although the device may still be working on them."""
+
+    def may_end(self, data: T) -> bool:
+        """Whether what `begin` put in place can come off, without waiting for the device."""
+        return True
+
+    def is_complete(self, data: T) -> bool:
+        """Whether the device's times have all been read."""
+        return True
+
+    def is_useful(self, data: T) -> bool:
+        return True
+
+    def write(self, turn: Turn, data: T) -> None:
+        raise NotImplementedError
+
+    def fail(self, error: Exception) -> None:
+        # Unlike the phases' probes, a dive leaves the phase as it is.
+        if self.on:
+            self.on = False
+            self.info["missing"] = f"{self.title} was turned off after {error!r}."
+            self.recorder.rank.note(self.info["missing"], warn=True)
+
+    def remark(self, sentence: str) -> None:
+        if sentence not in self.info.setdefault("remarks", []):
+            self.info["remarks"].append(sentence)
+
+    def publish(self, rows: Iterable[Mapping[str, Any]], table: str = "") -> None:
+        target = self.recorder.rank[table or self.name]
+        target.replace(target.row(row) for row in rows)
+
+    @contextlib.contextmanager
+    def for_turn(self, turn: Turn) -> Iterator[None]:
+        """In this block, `patch`, `wrap` and `undo` last only as long as the turn."""
+        lasting, self._undo = self._undo, turn.undo
+        try:
+            yield
+        finally:
+            self._undo = lasting
+
+    def follow_phases(self, listener: Callable[[int], None]) -> None:
+        """Call `listener` with each phase that begins. It is a patch so that other steps pay nothing."""
+        recorder = self.recorder
+        for name in ("switch", "leave"):
+            self.after_each(recorder, name, lambda: listener(recorder.phase))
+
+    def after_each(self, owner: object, method: str, listener: Callable[[], None]) -> None:
+        """Call `listener` after each call of a method of one of nbtrain's own objects."""
+        first, then = getattr(owner, method), self.guarded(listener)
+
+        def both(*args: Any, **kwargs: Any) -> Any:
+            result = first(*args, **kwargs)
+            then()
+            return result
+
+        self.patch(owner, method, uncompiled(both))

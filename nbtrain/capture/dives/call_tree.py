@@ -1,0 +1,141 @@
+"""Books time, on the host and on the device, to the entries of a call tree."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Any
+
+from nbtrain.capture.dives.base import Turn
+from nbtrain.capture.recorder import Recorder
+from nbtrain.devices import clock
+from nbtrain.devices.base import Timeline
+
+# After so many visits in one stretch, a tally costs no more device marks: the first stand for the rest.
+MOST_TIMED = 200
+_MOST_UNREAD = 20_000
+
+
+class Tally:
+    """What an entry took by itself, without its children."""
+
+    __slots__ = ("calls", "device", "host", "net", "peak", "timed", "visits")
+
+    def __init__(self) -> None:
+        self.calls = self.visits = self.timed = 0
+        self.host = self.device = 0.0
+        self.peak = self.net = math.nan  # bytes, with its children
+
+    @property
+    def device_ms(self) -> float:
+        return self.device / self.timed * self.visits if self.timed else math.nan
+
+
+class Entry:
+    """A key, as called from its parent. It has a tally for each page of the turn and each side."""
+
+    __slots__ = ("children", "key", "parent", "tallies")
+
+    def __init__(self, key: Any = None, parent: Entry | None = None) -> None:
+        self.key, self.parent = key, parent
+        self.children: dict[Hashable, Entry] = {}
+        self.tallies: dict[tuple[int, int], Tally] = {}
+
+    def child(self, key: Hashable) -> Entry:
+        entry = self.children.get(key)
+        if entry is None:
+            entry = self.children[key] = Entry(key, self)
+        return entry
+
+    def below(self) -> Iterator[Entry]:
+        """Its descendants, each before its children."""
+        pending = list(reversed(self.children.values()))
+        while pending:
+            entry = pending.pop()
+            yield entry
+            pending += reversed(entry.children.values())
+
+    def lineage(self) -> set[Any]:
+        """Its key and its callers', each once however deep a recursion goes."""
+        keys, entry = set(), self
+        while entry.parent is not None:
+            keys.add(entry.key)
+            entry = entry.parent
+        return keys
+
+    def on(self, pages: Collection[int], side: int = 0) -> list[Tally]:
+        return [tally for at, tally in self.tallies.items() if at[0] in pages and at[1] == side]
+
+
+def sum_known(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) if known else math.nan
+
+
+class Ledger:
+    """A hook calls `pause` first and `resume` last, so that its own time is booked to nobody."""
+
+    def __init__(self, recorder: Recorder, turn: Turn, *, on_device: bool = True) -> None:
+        self.root = Entry()
+        self.own_ms = 0.0
+        self.held = False  # nbtrain is at work, so no clock runs
+        self._recorder, self._turn, self._on_device = recorder, turn, on_device
+        self._open: tuple[Tally, Timeline | None, Any, float] | None = None
+        self._paused_at = math.nan
+        self._unread: deque[tuple[Tally, Timeline, Any, Any]] = deque()
+
+    def tally(self, entry: Entry, side: int = 0) -> Tally:
+        at = (self._turn.page, side)
+        tally = entry.tallies.get(at)
+        if tally is None:
+            tally = entry.tallies[at] = Tally()
+        return tally
+
+    def pause(self) -> None:
+        running, self._open = self._open, None
+        if running is None:
+            self._paused_at = math.nan
+            return
+        tally, timeline, start, began = running
+        if self._recorder.options.sync:
+            self._recorder.meters.device.synchronize()
+        now = self._paused_at = clock.now()
+        tally.host += (now - began) * 1e3
+        if timeline is not None and start is not None:
+            end = timeline.mark()
+            if end is None:
+                timeline.release(start)
+            else:
+                self._unread.append((tally, timeline, start, end))
+                if len(self._unread) % 256 == 0:
+                    self.collect()
+
+    def resume(self, entry: Entry | None, side: int = 0) -> None:
+        if entry is None or self.held:
+            return
+        tally = self.tally(entry, side)
+        tally.visits += 1
+        timed = self._on_device and tally.visits <= MOST_TIMED and len(self._unread) < _MOST_UNREAD
+        timeline = self._recorder.backlog.timeline if timed else None
+        mark = None if timeline is None else timeline.mark()
+        now = clock.now()
+        self._open = (tally, timeline, mark, now)
+        if now > self._paused_at:
+            self.own_ms += (now - self._paused_at) * 1e3
+
+    def collect(self) -> bool:
+        """Read the marks that the device has passed, and say whether that was all of them."""
+        unread = self._unread
+        if self._recorder.backlog.timeline is None:
+            unread.clear()  # the device was lost
+        while unread:
+            tally, timeline, start, end = unread[0]
+            if not (timeline.reached(end) and timeline.reached(start)):
+                return False
+            unread.popleft()
+            tally.device += max(timeline.between(start, end), 0.0)
+            tally.timed += 1
+            timeline.release(start)
+            timeline.release(end)
+        return True

@@ -1,0 +1,130 @@
+"""`--lines`: host time, device time and memory beside each line of the user's own source."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.lines import listings
+from nbtrain.capture.dives.lines.sampler import INTERVAL_MS, Sampler
+from nbtrain.capture.dives.lines.timer import LineClock, LineTotals
+from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.source_lines import Line
+from nbtrain.capture.stretch import OVERHEAD
+
+_LEAST_SAMPLED_MS = 3 * INTERVAL_MS
+
+
+class LineDive(Dive[LineClock]):
+    name = option = "lines"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._starts = listings.Statements()
+        self._clocks: list[tuple[Turn, LineClock]] = []
+
+    def install(self) -> None:
+        super().install()
+        self._sampler = Sampler(self._is_between_turns)
+        self.undo(self._sampler.stop)
+        self._sampler.start()
+
+    def begin(self, turn: Turn) -> LineClock:
+        clock = LineClock(self, turn, listings.is_users, self._starts, detailed=True)
+        self._clocks.append((turn, clock))
+        clock.start()
+        return clock
+
+    def pause(self, data: LineClock) -> None:
+        data.stop()
+
+    def is_useful(self, data: LineClock) -> bool:
+        return not data.taken_over or data is self._clocks[0][1]
+
+    def is_complete(self, data: LineClock) -> bool:
+        return all(clock.ledger.collect() for _, clock in self._clocks)
+
+    def write(self, turn: Turn, data: LineClock) -> None:
+        self.is_complete(data)
+        self.info["own_ms"] = data.ledger.own_ms
+        self.info["remarks"] = data.remarks()
+        seen: dict[Line, LineTotals] = defaultdict(LineTotals)
+        for each, clock in self._clocks:
+            clock.totals(range(each.page + 1), into=seen)
+        # A line that never began, in any turn, only called the code that is being profiled.
+        callers = {self._starts.first(line) for line in self._sampler.callers}
+        outside = {line: totals for line, totals in seen.items() if totals.calls or line not in callers}
+        inside = {line: totals for line, totals in _of_steps(turn, data).items() if line in outside}
+        sampled = self._add_samples(outside, ignored=callers.union(inside))
+        labels = listings.distinct_labels(dict.fromkeys(filename for filename, _ in outside))
+        rows = [
+            _row(labels, line, inside.get(line, totals), turn.steps if line in inside else 0, line in sampled)
+            for line, totals in outside.items()
+        ]
+        steps = max(len(self.recorder.rank["steps"]), turn.steps)
+        self.publish(sorted(rows, key=lambda row: -_cost(row) * (steps if row["in_step"] else 1)))
+        self._write_listing(labels, list(outside))
+
+    def _is_between_turns(self) -> bool:
+        recorder, clock = self.recorder, self.data
+        traced = clock is not None and clock.tracer.on
+        return self.on and not traced and recorder.thread is not None and recorder.phase != OVERHEAD
+
+    def _add_samples(self, outside: dict[Line, LineTotals], ignored: Collection[Line]) -> set[Line]:
+        found: dict[Line, LineTotals] = defaultdict(LineTotals)
+        for stack, ms in list(self._sampler.ms.items()):
+            lines = [line for line in dict.fromkeys(map(self._starts.first, stack)) if line not in ignored]
+            for depth, line in enumerate(lines):
+                found[line].host += ms
+                found[line].self_host += 0.0 if depth else ms
+        sampled = {line for line, totals in found.items() if totals.host >= _LEAST_SAMPLED_MS}
+        for line in sampled:
+            traced, more = outside.get(line, LineTotals()), found[line]
+            outside[line] = LineTotals(0, traced.host + more.host, traced.self_host + more.self_host)
+        return sampled
+
+    def _write_listing(self, labels: dict[str, str], lines: list[Line]) -> None:
+        ran = defaultdict(list)
+        for filename, number in lines:
+            ran[filename].append(number)
+        rows = (
+            {"label": labels[filename], "line": number, "code": listings.text_of(filename, number)}
+            for filename, numbers in ran.items()
+            for number in listings.lines_around(filename, numbers, self._starts[filename])
+        )
+        self.publish(rows, "listing")
+
+
+def _of_steps(turn: Turn, clock: LineClock) -> dict[Line, LineTotals]:
+    totals = clock.totals(turn.counted) if turn.steps else {}
+    if turn.last and turn.steps > 1:
+        # No cut comes between a loop's last step and the code after the loop.
+        earlier = clock.totals(turn.counted - {max(turn.counted)})
+        return {line: figures for line, figures in totals.items() if line in earlier}
+    return totals
+
+
+def _cost(row: dict[str, Any]) -> float:
+    """On a card, a line that only waits for earlier lines' kernels has cost nothing."""
+    return float(row["self_host_ms"] if math.isnan(row["self_device_ms"]) else row["self_device_ms"])
+
+
+def _row(labels: dict[str, str], line: Line, totals: LineTotals, steps: int, sampled: bool) -> dict[str, Any]:
+    count = max(steps, 1)
+    return {
+        "label": labels[line[0]],
+        "line": line[1],
+        "code": listings.text_of(*line).strip(),
+        "in_step": steps > 0,
+        "sampled": sampled,
+        "calls": math.nan if sampled else totals.calls / count,
+        "host_ms": totals.host / count,
+        "self_host_ms": totals.self_host / count,
+        "device_ms": totals.device / count,
+        "self_device_ms": totals.self_device / count,
+        "peak_increase_bytes": totals.peak,
+        "net_bytes": totals.net / count,
+    }

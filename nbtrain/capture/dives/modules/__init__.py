@@ -1,0 +1,1 @@
+"""The deep dive behind --modules."""

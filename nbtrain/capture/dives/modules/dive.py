@@ -1,0 +1,231 @@
+"""`--modules`: time, parameters, saved activations and FLOPs for each module."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.call_tree import Entry, sum_known
+from nbtrain.capture.dives.kineto import Rival
+from nbtrain.capture.dives.modules import graphs
+from nbtrain.capture.dives.modules.flops import count_flops
+from nbtrain.capture.dives.modules.names import ModuleNames, Named
+from nbtrain.capture.dives.modules.storages import blocks
+from nbtrain.capture.dives.modules.timer import BACK, FORTH, ModuleClock
+from nbtrain.capture.probes.forward import ForwardProbe
+from nbtrain.capture.probes.optimizer import UpdateProbe
+from nbtrain.capture.recorder import Recorder
+
+OUTSIDE = "(outside modules)"
+
+
+class ModuleDive(Dive[ModuleClock]):
+    name = option = "modules"
+    # The profiler that counts FLOPs slows a step a little, so it has a turn before the one that is timed.
+    plan = (1, 3)
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._names = ModuleNames()
+        self._forward: ForwardProbe = recorder.probes[ForwardProbe]
+        self._counts: list[tuple[Turn, ModuleClock]] = []
+        self._flops: dict[Turn, Counter[Named | None]] = {}
+        self._state_bytes: dict[int, int] = {}  # by optimizer
+
+    def install(self) -> None:
+        super().install()
+        self._rival = Rival(self)
+        self.patch(self._forward, "inside", self._call)
+        self.recorder.probes[UpdateProbe].on_end.append(self.guarded(self._after_update))
+
+    def begin(self, turn: Turn) -> ModuleClock:
+        clock = ModuleClock(self, turn, self._names)
+        self.patch(self._forward, "deep", True)
+        self._follow_backward(clock)
+        self._follow_checkpoints(clock)
+        if turn.length == 1 and not self._rival.has_profiler:
+            self._counts.append((turn, clock))
+            self.undo(lambda: self._count_flops(turn, clock) if turn.steady and self.on else None)
+            self.undo(clock.recording.stop)
+            clock.recording.start(shapes=True)
+            self.follow_phases(clock.on_phase)
+            clock.on_phase(self.recorder.phase)
+        return clock
+
+    def pause(self, data: ModuleClock) -> None:
+        data.stop()
+
+    def is_complete(self, data: ModuleClock) -> bool:
+        return data.ledger.collect()
+
+    @uncompiled
+    def _call(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        clock, outer = self.data, None
+        if clock is not None and self.on:
+            dynamo = set_dynamo(None)
+            try:
+                # After a graph break, some of a compiled model's layers run as usual. It is measured whole.
+                if dynamo is None and not torch.compiler.is_compiling():
+                    compiled = "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
+                    outer = clock.enter(module, bool(compiled))
+            except Exception as error:
+                self.fail(error)
+            finally:
+                set_dynamo(dynamo)
+        if clock is None or outer is None:
+            return call(*args, **kwargs)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            try:
+                if self.on:
+                    clock.leave(outer)
+            except Exception as error:
+                self.fail(error)
+
+    def _follow_backward(self, clock: ModuleClock) -> None:
+        # Not `wrap`: a checkpoint's inner pass runs on one of autograd's threads.
+        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        before, after = self.guarded(clock.before_backward), self.guarded(clock.after_backward)
+
+        @uncompiled
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            token = before(*args, **kwargs)
+            try:
+                return run(*args, **kwargs)
+            finally:
+                if token is not None:
+                    after(token)
+
+        self.patch(torch.autograd, "_engine_run_backward", run_backward)
+
+    def _follow_checkpoints(self, clock: ModuleClock) -> None:
+        def nothing(*_: Any) -> None:
+            pass
+
+        checkpoints = sys.modules.get("torch.utils.checkpoint")
+        # From torch 2.14 on, the second only passes calls to the first.
+        names = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+        if name := next((name for name in names if hasattr(checkpoints, name)), None):
+            self.wrap(checkpoints, name, lambda *args, **kwargs: clock.checkpointed(args), nothing)
+        if not graphs.READS_RAW:
+            for verb, by in (("push", 1), ("pop", -1)):
+                name = f"_{verb}_saved_tensors_default_hooks"
+                self.wrap(torch._C._autograd, name, lambda *_, by=by: clock.hooks_changed(by), nothing)
+
+    def _after_update(self, optimizer: Optimizer, slot: int) -> None:
+        if self.data is not None:
+            kind = self.recorder.meters.device.torch_device.type
+            self._state_bytes[slot] = sum(blocks(optimizer.state.values(), kind).values())
+
+    def _count_flops(self, turn: Turn, clock: ModuleClock) -> Counter[Named | None]:
+        """For one step: each module's with its children's, and under None the whole step's."""
+        if turn not in self._flops:
+            own: Counter[Entry] = Counter()
+            for (page, entry), count in count_flops(clock.recording.operators()):
+                own[entry] += count if page in turn.counted else 0
+            self._flops[turn] = _with_children(own)
+        return self._flops[turn]
+
+    def _best_flops(self) -> dict[Named | None, float] | None:
+        for turn, clock in reversed(self._counts):
+            # Compiling runs operators on stand-ins, which would be counted.
+            if turn is not self.turn and turn.counted and not (turn.compiled or clock.recording.displaced):
+                counts = self._count_flops(turn, clock)
+                return defaultdict(float, {named: turn.mean(count) for named, count in counts.items()})
+        return None
+
+    def write(self, turn: Turn, data: ModuleClock) -> None:
+        data.ledger.collect()
+        self._names.recount()
+        flops = self._best_flops()
+        rows = _rows(turn, data, flops)
+        self.publish(sorted(rows, key=lambda row: -row["self_ms"]))
+        self.info["own_ms"] = data.ledger.own_ms
+        self.info["remarks"] = []
+        if flops is not None:
+            self.info["flops"] = flops[None]
+        elif any(each.compiled for each, _ in self._counts):
+            self.remark("FLOPs were not counted, because the run was too short to get past compiling.")
+        else:
+            self.remark("FLOPs were not counted: that needs torch's profiler, which was in use.")
+        if any(row["compiled"] for row in rows):
+            self.remark("A compiled module is measured whole. To see its layers, profile it uncompiled.")
+        if all(row["module"] == OUTSIDE for row in rows):
+            self.remark("No module was called, or only from inside a compiled function.")
+        modules = self._names.modules()
+        data.hold("weights", [[*m._parameters.values(), *m._buffers.values()] for m in modules])
+        saved = (sum(each.values()) for page, each in data.passes if page in turn.counted)
+        self.info["held_bytes"] = {
+            "weights": data.held["weights"],
+            "gradients": data.held["gradients"],
+            "optimizer state": sum(self._state_bytes.values()),
+            "activations": max(saved, default=0),
+        }
+        self.info["early_gradient_bytes"] = data.held["early gradients"]
+
+
+def _with_children(own: Counter[Entry]) -> Counter[Named | None]:
+    totals: Counter[Named | None] = Counter()
+    for entry, amount in own.items():
+        for named in (None, *entry.lineage()):
+            totals[named] += amount
+    return totals
+
+
+def _rows(turn: Turn, clock: ModuleClock, flops: dict[Named | None, float] | None) -> list[dict[str, Any]]:
+    root = clock.ledger.root
+    on_card = any(tally.timed for entry in root.below() for tally in entry.tallies.values())
+    parents: dict[Named | None, Named | None] = {}
+    sums: dict[Named | None, Counter[str]] = defaultdict(Counter)
+    for entry in (*root.below(), root):
+        for side, column in ((FORTH, "forward_ms"), (BACK, "backward_ms")):
+            if tallies := entry.on(turn.counted, side):
+                parents.setdefault(entry.key, entry.parent.key if entry.parent else None)
+                host = sum(tally.host for tally in tallies)
+                ms = sum_known([0.0, *(tally.device_ms for tally in tallies)]) if on_card else host
+                calls = sum(tally.calls for tally in tallies)
+                sums[entry.key].update({"calls": calls, "self_ms": ms, f"self_{column}": ms})
+                for named in entry.lineage() or [None]:
+                    sums[named].update({column: ms, "host_ms": host})
+    passes = [saved for page, saved in clock.passes if page in turn.counted]
+    for saved in passes:
+        own: Counter[Named | None] = Counter()
+        for entry, size in saved.items():
+            own[entry.key] += size
+        for named, size in _with_children(saved).items():
+            sums[named] |= {
+                "saved_bytes": own[None] if named is None else size,
+                "self_saved_bytes": own[named],
+            }
+    rows = []
+    for order, (named, parent) in enumerate(parents.items()):
+        figures = sums[named]
+        times = ["calls", "self_ms", "host_ms", "forward_ms", "self_forward_ms"]
+        row: dict[str, Any] = {name: turn.mean(figures[name]) for name in times}
+        if passes or figures["backward_ms"]:
+            row |= {name: turn.mean(figures[name]) for name in ("backward_ms", "self_backward_ms")}
+            row |= {name: figures[name] for name in ("saved_bytes", "self_saved_bytes")}
+        if named is None:
+            inside = [key for key, above in parents.items() if key is not None and above is None]
+            row |= dict.fromkeys(("calls", "forward_ms", "self_forward_ms"), math.nan)
+            row["flops"] = (
+                math.nan if flops is None else max(flops[None] - sum(flops[key] for key in inside), 0)
+            )
+        else:
+            row |= {"type": named.type, "parameters": named.parameters}
+            row["flops"] = math.nan if flops is None else flops[named]
+        place = {"module": named.path if named else OUTSIDE, "parent": parent.path if parent else ""}
+        rows.append({**row, **place, "compiled": bool(named and named.compiled), "order": order})
+    return rows

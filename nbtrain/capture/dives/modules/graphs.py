@@ -1,0 +1,86 @@
+"""Reads an autograd graph: its nodes, who made each, and the activations that they saved.
+
+Hooks on saved tensors would be simpler, but they turn off torch's check for in-place changes, and
+`torch.func` refuses them. So this reads the nodes' private attributes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from threading import get_ident
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from nbtrain.capture.dives.modules.storages import Block, block_of, dense_parts
+from nbtrain.memory.reach import saved_names
+
+T = TypeVar("T")
+# Before torch 2.7 a saved tensor can only be read by unpacking it, which would run a checkpoint's hooks.
+READS_RAW = hasattr(torch._C._autograd.SavedTensor, "data")
+sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+class History(Generic[T]):
+    """What was current when each node was made. torch numbers the nodes of each thread as it makes them."""
+
+    def __init__(self, default: T) -> None:
+        self._default = default
+        self._threads: dict[int, tuple[list[int], list[T]]] = {}
+
+    def note(self, value: T) -> None:
+        numbers, values = self._threads.setdefault(get_ident(), ([], []))
+        number = sequence_number()
+        if numbers and numbers[-1] == number:
+            values[-1] = value
+        else:
+            numbers.append(number)
+            values.append(value)
+
+    def at(self, number: int) -> T:
+        numbers, values = self._threads.get(get_ident(), ([], []))
+        index = bisect_right(numbers, number) - 1
+        return values[index] if index >= 0 else self._default
+
+
+def walk(roots: Iterable[Any]) -> tuple[list[Any], list[Tensor]]:
+    """The nodes that compute, oldest first, and the leaves that gradients go to."""
+    pending = [root.grad_fn if isinstance(root, Tensor) else getattr(root, "node", None) for root in roots]
+    seen: dict[int, Any] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and id(node) not in seen:
+            seen[id(node)] = node
+            pending += (parent for parent, _ in node.next_functions)
+    leaves = [node for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
+    for leaf in leaves:
+        del seen[id(leaf)]
+    return sorted(seen.values(), key=lambda node: node._sequence_nr()), [leaf.variable for leaf in leaves]
+
+
+def saved_by(node: Any) -> Iterator[object]:
+    kind: type = type(node)
+    for name in saved_names(kind):
+        # They were freed by an earlier pass, or changed in place; backward will say so if it matters.
+        with contextlib.suppress(RuntimeError):
+            if READS_RAW:
+                raw = getattr(node, name)
+                yield [one.data for one in (raw if isinstance(raw, tuple) else [raw]) if one is not None]
+            else:
+                yield getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :])
+
+
+def activations(saved: object, kind: str) -> list[tuple[Block, int, int]]:
+    """For each tensor but scalars: its block, its offset there (-1 if it holds all of it), and its bytes."""
+    found = []
+    for tensor in dense_parts(saved, kind):
+        if tensor.dim():
+            whole, own = tensor.untyped_storage().nbytes(), tensor.numel() * tensor.element_size()
+            # A slice of an activation keeps all of it alive. A batch cut from a dataset adds only itself.
+            sliced = own < whole and not tensor.requires_grad
+            offset, size = (int(tensor.storage_offset()), own) if sliced else (-1, whole)
+            found.append((block_of(tensor), offset, size))
+    return found

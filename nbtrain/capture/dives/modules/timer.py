@@ -1,0 +1,182 @@
+"""Books a turn's time and saved activations to the modules that ran in it.
+
+Backward time needs no hook on a module or on its outputs: each node of the graph belongs to the module
+that was running when it was made, and says so just before it runs.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.call_tree import Entry, Ledger
+from nbtrain.capture.dives.kineto import Recording
+from nbtrain.capture.dives.modules import graphs
+from nbtrain.capture.dives.modules.names import ModuleNames, Named
+from nbtrain.capture.dives.modules.storages import Block, blocks
+from nbtrain.capture.stretch import BACKWARD, FORWARD, OTHER
+
+FORTH, BACK = 0, 1
+# The entry whose clock runs, its side, and whether this is a forward that a checkpoint repeats.
+Place = tuple[Entry | None, int, bool]
+_NOWHERE: Place = (None, FORTH, False)
+
+
+class ModuleClock:
+    """The ledger's root stands for the work outside all modules, such as a loss function's."""
+
+    def __init__(self, dive: Dive[Any], turn: Turn, names: ModuleNames) -> None:
+        self.ledger = Ledger(dive.recorder, turn)
+        self.recording: Recording[tuple[int, Entry]] = Recording()  # for FLOPs; by page and entry
+        self.passes: list[tuple[int, Counter[Entry]]] = []  # each backward's page and saved bytes
+        self.held: Counter[str] = Counter()
+        self.on = True
+        self._dive, self._recorder, self._turn, self._names = dive, dive.recorder, turn, names
+        self._place = _NOWHERE
+        self._first: dict[Named, Entry] = {}
+        self._makers = graphs.History(self.ledger.root)
+        self._hooked = graphs.History(False)
+        self._hooks_open = 0
+        self._kept: list[tuple[int, Entry, list[tuple[Block, int, int]]]] = []  # by checkpoints
+        self._depth = 0  # of backward passes
+        self._queued = False
+
+    @property
+    def _kind(self) -> str:
+        return self._recorder.meters.device.torch_device.type
+
+    def enter(self, module: nn.Module, compiled: bool) -> Place | None:
+        """Returns what `leave` needs, or None if this call is not followed."""
+        recorder, outer = self._recorder, self._place
+        repeated = self._depth > 0 and torch._C._current_graph_task_id() >= 0
+        if not self.on or not (repeated or (recorder.phase == FORWARD and recorder.thread == get_ident())):
+            return None
+        caller = outer[0] or self.ledger.root
+        if caller.key is not None and caller.key.compiled and not repeated:
+            return None
+        self.ledger.pause()
+        named = self._names.of(module, caller.key)
+        named.compiled |= compiled
+        if named is caller.key:  # inside its own wrapper
+            entry = caller
+        elif repeated:
+            entry = self._first.get(named, caller)
+        else:
+            entry = caller.child(named)
+            self._first.setdefault(named, entry)
+            self.ledger.tally(entry).calls += 1
+        self._go((entry, BACK if repeated else FORTH, repeated), makes=True)
+        return outer
+
+    def leave(self, outer: Place) -> None:
+        self.ledger.pause()
+        self._go(outer, makes=True)
+
+    def on_phase(self, phase: int) -> None:
+        if self.recording.on:
+            entry, _, repeated = self._place
+            # Neither repeated work nor the optimizer's is part of the model's FLOPs.
+            counts = self.on and not repeated and phase in (FORWARD, BACKWARD, OTHER)
+            self.recording.label((self._turn.page, entry or self.ledger.root) if counts else None)
+
+    def stop(self) -> None:
+        self.ledger.pause()
+        self.on = False
+        self.recording.label(None)
+
+    def before_backward(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any | None:
+        if not self.on or not (self._depth or self._recorder.thread == get_ident()):
+            return None
+        self.ledger.pause()
+        nodes, leaves = graphs.walk(roots)
+        owners = [self._makers.at(node._sequence_nr()) for node in nodes]
+        if not self._depth and self._place is _NOWHERE:
+            self._note_saved(nodes, owners, leaves)
+        hooks = {owner: self._dive.guarded(partial(self._before_node, owner)) for owner in set(owners)}
+        handles = [node.register_prehook(hooks[owner]) for node, owner in zip(nodes, owners, strict=True)]
+        self._depth += 1
+        self._queued = self._depth > 1
+        return self._place, handles, leaves
+
+    def after_backward(self, token: Any) -> None:
+        self.ledger.pause()
+        outer, handles, leaves = token
+        self._depth -= 1
+        for handle in handles:
+            handle.remove()
+        if not self._depth:
+            self.hold("gradients", [leaf.grad for leaf in leaves if isinstance(leaf, nn.Parameter)])
+        self._go(outer)
+
+    def hold(self, what: str, tensors: Sequence[object]) -> None:
+        self.held[what] = max(self.held[what], sum(blocks(tensors, self._kind).values()))
+
+    def checkpointed(self, inputs: object) -> None:
+        """A checkpoint keeps its inputs where no node shows them."""
+        if not self._depth and torch.is_grad_enabled():
+            kept = graphs.activations(inputs, self._kind)
+            self._kept.append((graphs.sequence_number(), self._place[0] or self.ledger.root, kept))
+
+    def hooks_changed(self, by: int) -> None:
+        """Hooks on saved tensors were pushed or popped."""
+        self._hooks_open += by
+        if self._hooks_open < 0:  # they were pushed before the turn began
+            self._hooked, self._hooks_open = graphs.History(True), 0
+        self._hooked.note(self._hooks_open > 0)
+
+    def _go(self, place: Place, *, makes: bool = False) -> None:
+        entry, side, _ = self._place = place
+        if makes:
+            self._makers.note(entry or self.ledger.root)
+        self.on_phase(self._recorder.phase)
+        if self.on:
+            self.ledger.resume(entry, side)
+
+    def _before_node(self, owner: Entry, gradients: Any) -> None:
+        if not self._queued:
+            # Queued first, it runs before DDP's wait for the other ranks, which is no module's time.
+            self._queued = True
+            done = self._dive.guarded(self._after_last_node)
+            torch.autograd.Variable._execution_engine.queue_callback(done)
+        if self._place != (owner, BACK, False):
+            self.ledger.pause()
+            self._go((owner, BACK, False))
+
+    def _after_last_node(self) -> None:
+        self.ledger.pause()
+        self._go(_NOWHERE)
+
+    def _note_saved(self, nodes: list[Any], owners: list[Entry], leaves: list[torch.Tensor]) -> None:
+        """A block that several nodes saved goes to the first of them."""
+        kind, modules = self._kind, self._names.modules()
+        tensors = [(*module._parameters.values(), *module._buffers.values()) for module in modules]
+        parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+        weights = blocks([tensors, parameters], kind)
+        savers, self._kept = self._kept, []
+        for node, owner in zip(nodes, owners, strict=True):
+            if graphs.READS_RAW or not self._hooked.at(node._sequence_nr()):
+                savers.append(
+                    (node._sequence_nr(), owner, graphs.activations(list(graphs.saved_by(node)), kind))
+                )
+        whole = {block for _, _, found in savers for block, offset, _ in found if offset < 0}
+        saved: Counter[Entry] = Counter()
+        seen = set()
+        for _, owner, found in sorted(savers, key=lambda saver: saver[0]):
+            for block, offset, size in found:
+                if (
+                    block not in weights
+                    and (block, offset) not in seen
+                    and (offset < 0 or block not in whole)
+                ):
+                    seen.add((block, offset))
+                    saved[owner] += size
+        self.passes.append((self._turn.page, saved))
+        self.held["weights"] = max(self.held["weights"], sum(weights.values()))
+        self.hold("early gradients", [parameter.grad for parameter in parameters])

@@ -1,0 +1,57 @@
+"""The list of probes, and installing and removing them together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from nbtrain.capture.dives.lines.dive import LineDive
+from nbtrain.capture.dives.modules.dive import ModuleDive
+from nbtrain.capture.dives.ops import OpDive
+from nbtrain.capture.dives.scheduler import Turns
+from nbtrain.capture.dives.syncs import SyncDive
+from nbtrain.capture.probes.backward import BackwardProbe
+from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.collectives import CollectiveProbe
+from nbtrain.capture.probes.dataloader import FetchProbe
+from nbtrain.capture.probes.ddp_checks import ReplicaProbe
+from nbtrain.capture.probes.forward import ForwardProbe
+from nbtrain.capture.probes.gc_and_compile import PauseProbe
+from nbtrain.capture.probes.grad_scaler import ScalerProbe
+from nbtrain.capture.probes.gradients.monitor import GradientProbe
+from nbtrain.capture.probes.optimizer import UpdateProbe
+from nbtrain.capture.recorder import Recorder
+
+# A probe may use those before it, through `recorder.probes`.
+PROBES: list[type[Probe]] = [
+    FetchProbe,
+    ForwardProbe,
+    BackwardProbe,
+    GradientProbe,
+    UpdateProbe,
+    ScalerProbe,
+    PauseProbe,
+    CollectiveProbe,
+    ReplicaProbe,
+    # In the order of their turns. Only the first sees the code before the loop.
+    LineDive,
+    ModuleDive,
+    SyncDive,
+    OpDive,
+    Turns,
+]
+
+
+@contextlib.contextmanager
+def installed(recorder: Recorder) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind in PROBES:
+            probe = kind(recorder)
+            if probe.wanted():
+                recorder.probes[kind] = probe
+                stack.callback(probe.remove)
+                try:
+                    probe.install()
+                except Exception as error:
+                    probe.fail(error)
+        yield

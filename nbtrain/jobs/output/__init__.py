@@ -1,0 +1,1 @@
+"""What ranks print and raise, as the user sees it."""

@@ -1,0 +1,119 @@
+"""Which rank made a job fail. Its peers fail too, and often sooner, but only because they lost it."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+from nbtrain.jobs.folder import JobFolder
+from nbtrain.jobs.output.logs import LogReader
+from nbtrain.jobs.output.stacks import render_dump
+
+_LOST_A_PEER = re.compile(
+    r"(closed|reset) by (remote )?peer|Read error|Broken pipe|connectFullMesh|DistNetworkError|DistStoreError"
+    r"|ncclRemoteError|ncclSystemError|NCCL communicator was aborted|Failed to recv|remote process exited",
+    re.IGNORECASE,
+)
+# NCCL's watchdog says why it aborts a rank, and then buries that under a C++ backtrace.
+_NATIVE_FRAME = re.compile(r"^(\[rank\d+\]:\s*)?frame #\d+: .*\n?", re.MULTILINE)
+_WATCHDOG_TIMEOUT = "Watchdog caught collective operation timeout"
+_SIGNAL_HINTS = {
+    "SIGKILL": "; the system does that when memory runs out",
+    "SIGSEGV": ", a segmentation fault",
+    "SIGBUS": ", a bus error; shared memory may have run out",
+    "SIGABRT": "; it aborted",
+}
+# A death is noticed a moment after the errors that it causes.
+_HEAD_START_S = 0.5
+# How surely something is the cause, and not an effect.
+_CAUSE, _LEFT_EARLY, _EFFECT, _STOPPED = range(4)
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    type: str  # the exception's, or "Crash", "Exit" or "TimeoutError"
+    summary: str  # a line that follows "rank 1"
+    details: str = ""
+    timed_out: bool = False
+    out_of_memory: bool = False
+
+
+def _last_words(folder: JobFolder, rank: int) -> str:
+    dump = folder.dump(rank)
+    stack = render_dump(dump) if "Fatal Python error" in dump else ""
+    log = _NATIVE_FRAME.sub("", LogReader(folder.log(rank)).read()[-100_000:])
+    output = "\n".join(log[-2000:].splitlines()[-12:])
+    return "\n".join(
+        filter(None, (stack and f"It was at:\n{stack}", output and f"Its last output:\n{output}"))
+    )
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _of_outcome(rank: int, outcome: dict[str, Any]) -> tuple[int, Failure]:
+    kind, message, text = outcome["type"], outcome["message"], outcome["traceback"]
+    if outcome["kind"] == "interrupted":
+        return _STOPPED, Failure(rank, kind, "was interrupted", text)
+    if outcome["kind"] == "exited":
+        return _CAUSE, Failure(rank, "Exit", f"exited early, with sys.exit({message})", text)
+    first_line = message.strip().partition("\n")[0]
+    summary = f"raised {kind}" + (first_line and f": {first_line}")
+    failure = Failure(rank, kind, summary, text, out_of_memory=outcome["out_of_memory"])
+    # An error of the user's own, say from a download, can use the same words.
+    from_torch = kind in ("RuntimeError", "DistBackendError", "DistNetworkError", "DistStoreError")
+    lost_a_peer = from_torch and _LOST_A_PEER.search(f"{kind} {message}")
+    return _EFFECT if lost_a_peer else _CAUSE, failure
+
+
+def _of_exit(folder: JobFolder, rank: int, ended: dict[str, Any]) -> tuple[int, Failure]:
+    code, words = ended.get("code"), _last_words(folder, rank)
+    if code is None:
+        return _CAUSE, Failure(rank, "Crash", ended.get("problem", "ended, and the disk is full"), words)
+    if ended.get("stopped"):
+        return _STOPPED, Failure(rank, "Crash", "was stopped from outside the job", words)
+    if code >= 0:
+        return _CAUSE, Failure(rank, "Exit", f"exited early, with code {code}", words)
+    name = _signal_name(-code)
+    if name == "SIGABRT" and _WATCHDOG_TIMEOUT in words:
+        return _CAUSE, Failure(rank, "Crash", "was aborted by NCCL when a collective timed out", words)
+    # NCCL's watchdog aborts a rank whose peer is gone.
+    certainty = _EFFECT if name == "SIGABRT" and _LOST_A_PEER.search(words) else _CAUSE
+    return certainty, Failure(rank, "Crash", f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}", words)
+
+
+def find_failure(folder: JobFolder, world_size: int, engine_said: str | None) -> Failure:
+    """The first cause among the ranks of a job that did not finish."""
+    suspects: list[tuple[int, float, Failure]] = []
+    returned: list[tuple[float, int]] = []
+    for rank in range(world_size):
+        outcome, ended = folder.outcome(rank), folder.exit(rank)
+        if outcome and outcome["kind"] == "returned":
+            returned.append((outcome["time"], rank))
+        elif outcome:
+            certainty, failure = _of_outcome(rank, outcome)
+            suspects.append((certainty, outcome["time"], failure))
+        elif ended is not None or folder.has(f"{rank}.exit"):
+            ended = ended or {}
+            certainty, failure = _of_exit(folder, rank, ended)
+            head_start_s = 0 if ended.get("code") == -signal.SIGABRT else _HEAD_START_S
+            suspects.append((certainty, ended.get("time", 0) - head_start_s, failure))
+        else:
+            why, _, details = (engine_said or "nothing more is known").partition("\n")
+            what = "was lost" if folder.has(f"{rank}.started") else "never started"
+            certainty = _LEFT_EARLY if what == "was lost" else _EFFECT
+            suspects.append(
+                (certainty, float("inf"), Failure(rank, "Crash", f"{what}: {why}", details.strip()))
+            )
+    certainty, when, failure = min(suspects, key=lambda suspect: suspect[:2])
+    if certainty == _EFFECT and failure.type != "Crash" and returned and min(returned)[0] < when:
+        summary = f"returned early, while rank {failure.rank} still needed it for a collective"
+        return Failure(min(returned)[1], "Exit", summary, f"Rank {failure.rank}:\n{failure.details}")
+    return failure

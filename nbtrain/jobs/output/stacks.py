@@ -1,0 +1,119 @@
+"""Tracebacks and stack dumps of ranks, told in the notebook's own cells and lines."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbtrain.capture.source_lines import label_of
+from nbtrain.errors import NbtrainError
+from nbtrain.memory.holding import is_out_of_memory
+
+_OURS = str(Path(__file__).parents[2]) + "/"
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")),
+    _OURS,
+    "<frozen",
+)
+_DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
+_TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_MOST_CHARACTERS = 20_000
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+    @property
+    def is_users(self) -> bool:
+        return not self.filename.startswith(_LIBRARIES) and self.filename != "<string>"
+
+    @property
+    def place(self) -> str:
+        return f"{label_of(self.filename)}, line {self.line}"
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.filename, self.line).strip()
+        return f"  {_where(self.filename)}, line {self.line}, in {self.function}" + (code and f"\n    {code}")
+
+
+class Stacks(list[str]):
+    """Where each rank is, by rank. It prints as one text."""
+
+    def __repr__(self) -> str:
+        return "\n".join(f"Rank {rank}:\n{stack}" for rank, stack in enumerate(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+
+def _where(filename: str) -> str:
+    label = label_of(filename)
+    return label if label.startswith("cell") else f'File "{filename}"'
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
+
+
+def describe_exception(error: BaseException) -> dict[str, Any]:
+    """A rank's outcome for an exception, without the frames that led to the user's code."""
+    summary = traceback.TracebackException.from_exception(error)
+    inside = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
+    while inside and inside[0].filename.endswith("/contextlib.py"):
+        del inside[0]
+    summary.stack[:] = inside or summary.stack
+    # One of our own errors, raised outside the user's code, says all there is to say.
+    lines = [] if not inside and isinstance(error, NbtrainError) else summary.format()
+    text = _TRACEBACK_FRAME.sub(lambda m: f"{_where(m[1])}, line {m[2]}", "".join(lines))
+    kinds = {SystemExit: "exited", KeyboardInterrupt: "interrupted"}
+    return {
+        "kind": next((name for kind, name in kinds.items() if isinstance(error, kind)), "raised"),
+        "type": type(error).__name__,
+        "out_of_memory": is_out_of_memory(error),
+        "message": _shortened(repr(error.code) if isinstance(error, SystemExit) else str(summary), 2000),
+        "traceback": _shortened(text.rstrip(), _MOST_CHARACTERS),
+    }
+
+
+def parse_dump(dump: str) -> list[list[Frame]]:
+    """The threads of faulthandler's latest dump, the main one first, each with its outermost frame first."""
+    threads: list[list[Frame]] = []
+    for line in dump.rpartition("Fatal Python error")[2].splitlines():
+        if line.startswith(("Thread 0x", "Current thread 0x", "Stack (")):
+            threads.append([])
+        elif threads and (match := _DUMPED_FRAME.fullmatch(line)):
+            # faulthandler escapes whatever is not ASCII.
+            filename, function = (_unescaped(text) for text in (match[1], match[3]))
+            threads[-1].insert(0, Frame(filename, int(match[2]), function))
+    return threads[::-1]
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})", lambda m: chr(int(m[1][1:], 16)), text)
+
+
+def _from_users_code(frames: list[Frame]) -> list[Frame]:
+    start = next((index for index, frame in enumerate(frames) if frame.is_users), 0)
+    return [frame for frame in frames[start:] if not frame.filename.startswith((_OURS, "<string>"))]
+
+
+def render_dump(dump: str) -> str:
+    """The main thread's stack, and those of other threads that are in the user's code."""
+    main, *others = parse_dump(dump) or [[]]
+    blocks = ["\n".join(map(str, _from_users_code(main)))]
+    for frames in others:
+        if any(frame.is_users for frame in frames):
+            blocks.append("\n".join(["  In another thread:", *map(str, _from_users_code(frames))]))
+    return "\n".join(filter(None, blocks))
+
+
+def users_line(dump: str) -> str | None:
+    """The innermost line of the user's in the main thread: "cell 3, line 7"."""
+    main = next(iter(parse_dump(dump)), [])
+    return next((frame.place for frame in reversed(main) if frame.is_users), None)

@@ -1,0 +1,59 @@
+"""Wrappers that cannot travel as they are, and how each is put together again on arrival."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbtrain.jobs.pickling.importing import goes_by_value
+
+_CACHED = type(functools.cache(print))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _wrap(decorator: Callable[[Any], Any], function: Any) -> Any:
+    return decorator(function)
+
+
+def _cache(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+def reduce_compiled(function: types.FunctionType) -> Any:
+    """A function from `torch.compile`, which holds the compiler's state, is compiled anew."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return NotImplemented
+    # Private: the wrapper closes over the function and its options. Failing this, the usual error names it.
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if not {"self", "fn"} <= cells.keys():
+        return NotImplemented
+    return _wrap, (cells["self"].cell_contents, cells["fn"].cell_contents)
+
+
+def reduce_cached(obj: Any) -> Any:
+    """The caches of `functools` start empty: one is pickled by name, and the other holds a lock."""
+    if type(obj) is functools.cached_property:
+        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if type(obj) is not _CACHED:
+        return NotImplemented
+    cached: Any = obj
+    if not goes_by_value(cached):
+        return NotImplemented
+    return _cache, (cached.__wrapped__, cached.cache_parameters())
+
+
+def reduce_model(obj: Any) -> Any:
+    """On the way back, a model leaves the wrappers that work only on its rank."""
+    if issubclass(type(obj), DistributedDataParallel):
+        return _same, (obj.module,)
+    if issubclass(type(obj), torch.nn.Module) and type(obj).__name__ == "OptimizedModule":
+        return _same, (obj._modules["_orig_mod"],)
+    return NotImplemented

@@ -1,0 +1,174 @@
+"""One supervised process: starting it in a session of its own, draining its output, and ending it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nbtrain.jobs.folder import JobFolder
+from nbtrain.jobs.output.logs import LogWriter
+
+# Asks a rank for its stacks. Nothing else uses it, and a process that is not ready for it ignores it.
+STACKS_SIGNAL = signal.SIGURG
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
+
+# The supervisor's own descriptors, which a forked rank must not keep open.
+private_fds: set[int] = set()
+
+Entry = Callable[[], object]
+
+
+def adopt_orphans() -> None:
+    """Become the parent of a dead rank's workers: in a container, nobody else may reap them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs `main` of one of our modules, from this very copy of nbtrain whether it is installed or not."""
+    root = str(Path(__file__).parents[3])
+    code = f"import sys; sys.path[0] = {root!r}; from nbtrain.jobs.{module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-u", "-c", code, *arguments]
+
+
+def execute(command: Sequence[str]) -> Entry:
+    """An entry that turns the new process into `command`."""
+    return lambda: os.execv(command[0], list(command))
+
+
+class Member:
+    """A process of a job. It leads a process group, which its workers inherit."""
+
+    def __init__(
+        self, folder: JobFolder, name: int | str, entry: Entry, environment: Mapping[str, str]
+    ) -> None:
+        self.folder, self.name = folder, name
+        self.running = True
+        self._sent: set[int] = set()
+        self._descendants: list[Any] = []
+        self._log = LogWriter(folder.log(name))
+        read_end, write_end = os.pipe()
+        parent = os.getpid()
+        try:
+            self.pid = os.fork()
+        except OSError:
+            os.close(read_end)
+            os.close(write_end)
+            raise
+        if not self.pid:
+            os.close(read_end)
+            _become(entry, environment, write_end, parent)
+        os.close(write_end)
+        os.set_blocking(read_end, False)
+        private_fds.add(read_end)
+        self.output: int | None = read_end
+        with suppress(OSError):
+            folder.write(f"{name}.started", {"pid": self.pid})
+
+    def drain(self) -> bool:
+        """Move one pipeful of output to the log, and say whether there was any."""
+        if self.output is None:
+            return False
+        try:
+            data = os.read(self.output, 1 << 16)
+        except BlockingIOError:
+            return False
+        self._log.write(data)
+        if not data:
+            self._close_output()
+        return bool(data)
+
+    def send(self, number: int) -> None:
+        if self.running:
+            self._sent.add(number)
+            with suppress(OSError):
+                os.kill(self.pid, number)
+
+    def ask_for_stacks(self) -> None:
+        if self.running:
+            with suppress(OSError):
+                os.truncate(self.folder.stacks(self.name), 0)
+            self.send(STACKS_SIGNAL)
+
+    def interrupt(self) -> None:
+        # If it obeys, nothing will show afterwards whose those were that have left its group.
+        self._find_descendants()
+        self.send(signal.SIGINT)
+
+    def kill(self) -> None:
+        """End it with all its descendants, including those that have left its group."""
+        if not self.running or signal.SIGKILL in self._sent:
+            return
+        self._find_descendants()
+        self.send(signal.SIGKILL)
+        self._kill_descendants()
+
+    def _find_descendants(self) -> None:
+        import psutil
+
+        with suppress(psutil.Error):
+            self._descendants += psutil.Process(self.pid).children(recursive=True)
+
+    def _kill_descendants(self) -> None:
+        import psutil
+
+        while self._descendants:
+            # psutil spares a process that has only taken over the id.
+            with suppress(psutil.Error):
+                self._descendants.pop().kill()
+
+    def ended(self, status: int) -> int:
+        """Clear up after it has been reaped, and return its exit code."""
+        self.running = False
+        code, now = os.waitstatus_to_exitcode(status), time.time()
+        with suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._kill_descendants()
+        for _ in range(32):
+            if not self.drain():
+                break
+        self._close_output()
+        self.folder.write_exit(self.name, code=code, time=now, stopped=-code in self._sent)
+        return code
+
+    def _close_output(self) -> None:
+        if self.output is not None:
+            private_fds.discard(self.output)
+            os.close(self.output)
+            self.output = None
+
+
+def _become(entry: Entry, environment: Mapping[str, str], output: int, parent: int) -> NoReturn:
+    try:
+        # A session of its own: a notebook's interrupt goes to the kernel's whole process group.
+        os.setsid()
+        # This fires when the forking thread exits, and a supervisor has one thread.
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        for source, target in ((nothing, 0), (output, 1), (output, 2)):
+            os.dup2(source, target)
+        for fd in (nothing, output, *private_fds):
+            os.close(fd)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        entry()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Never back into the supervisor's loop.
+        os._exit(1)

@@ -1,0 +1,186 @@
+"""The process that starts and supervises a notebook's jobs. It has imported torch and never used it.
+
+A fork of the notebook's own process would inherit its thread pools and its CUDA context, and hang.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import signal
+import sys
+import time
+import weakref
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nbtrain.jobs import variables
+from nbtrain.jobs.folder import JobFolder, Spec
+from nbtrain.jobs.supervisor.monitor import Gang, Supervisor, listen
+from nbtrain.jobs.supervisor.processes import Entry, Member, execute, python_command
+
+# What a rank would import during its first step.
+_PRELOADED = (
+    "torch._dynamo",
+    "torch.distributed",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.data",
+    "torch.utils.serialization.config",
+    "numpy.random",
+    "psutil",
+    "nbtrain.jobs.worker.rank",
+    "nbtrain.session.benchmark",
+    "nbtrain.session.profiling",
+    "nbtrain.views.live.terminal",
+)
+_PRELOADED_PACKAGES = ("nbtrain.capture", "nbtrain.devices", "nbtrain.distributed", "nbtrain.record")
+
+
+def main(mode: str) -> None:
+    """Serve requests from standard input, one JSON value a line, until its writer is gone."""
+    supervisor = Supervisor()
+    requests = _Requests()
+    sys.path[:] = [*requests.first(), *sys.path[:1]]
+    obstacle = _warm_up() if mode == "fork" else ""
+    folders: list[JobFolder] = []
+    retired = False
+    try:
+        while not (requests.closed or supervisor.orphaned or supervisor.told_to_end):
+            if retired and not supervisor.gangs:
+                folders.clear()
+                return
+            for request in requests.take(read=supervisor.turn(0)):
+                retired = retired or request is None
+                if request is not None:
+                    folder = JobFolder(Path(request[0]))
+                    folders = [*(older for older in folders if older.has("spec")), folder]
+                    if folder.claim():
+                        _start(supervisor, folder, request[1], obstacle)
+    finally:
+        supervisor.kill_all()
+        # The launcher removes a job's folder, unless it has died.
+        if requests.closed or supervisor.orphaned:
+            unread = (JobFolder(Path(request[0])) for request in requests.take(read=False) if request)
+            for folder in (*folders, *unread):
+                folder.remove()
+        # Tearing torch down takes a second.
+        if sys.exc_info()[0] is None:
+            os._exit(0)
+
+
+class _Requests:
+    def __init__(self) -> None:
+        self.closed = False
+        self._data = b""
+
+    def first(self) -> list[str]:
+        while b"\n" not in self._data and not self.closed:
+            self._read()
+        line, _, self._data = self._data.partition(b"\n")
+        return list(json.loads(line or "[]"))
+
+    def take(self, *, read: bool) -> list[Any]:
+        if read:
+            self._read()
+        *lines, self._data = self._data.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def _read(self) -> None:
+        data = os.read(0, 1 << 16)
+        self.closed = not data
+        self._data += data
+
+
+def _warm_up() -> str | None:
+    """Import what ranks need. Returns why this process cannot be forked, if it cannot."""
+    import torch
+
+    names = list(_PRELOADED)
+    for package in _PRELOADED_PACKAGES:
+        path = importlib.import_module(package).__path__
+        names += [module.name for module in pkgutil.walk_packages(path, f"{package}.")]
+    for name in names:
+        # A rank that needs it meets the error itself, and reports it.
+        with suppress(Exception):
+            importlib.import_module(name)
+    importlib.invalidate_caches()
+    # A rank runs exit handlers for the user's sake. Those of torch's operator libraries would take 50 ms.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False
+    # Collections in a rank then leave these objects alone, and their pages stay shared.
+    gc.freeze()
+    if len(list(Path("/proc/self/task").iterdir())) > 1:
+        return "a library starts a thread when it is imported"
+    if torch.backends.cuda.is_built() and not _cuda_survives_a_fork():
+        return "CUDA did not start in a forked process"
+    return None
+
+
+def _cuda_survives_a_fork() -> bool:
+    import torch
+
+    pid = os.fork()
+    if not pid:
+        try:
+            signal.alarm(60)
+            if torch.cuda.device_count():
+                torch.cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _start(
+    supervisor: Supervisor, folder: JobFolder, environment: dict[str, str], obstacle: str | None
+) -> None:
+    """Ranks are forked unless there is an `obstacle`, which is empty when fresh processes were asked for."""
+    try:
+        spec = folder.spec()
+    except OSError:
+        return
+    gang = Gang(folder, spec)
+    supervisor.gangs.append(gang)
+    try:
+        if spec.command:
+            gang.members.append(Member(folder, "agent", execute(spec.command), environment))
+            return
+        if obstacle:
+            folder.write("fresh", {"reason": obstacle})
+        _start_ranks(gang, spec, environment, _entry(folder, fork=obstacle is None))
+    except OSError as error:
+        folder.request_stop("failure")
+        for name in ["agent"] if spec.command else range(len(gang.members), spec.nprocs):
+            folder.write_exit(name, time=time.time(), problem=f"could not be started: {error}")
+
+
+def _entry(folder: JobFolder, *, fork: bool) -> Entry:
+    if not fork:
+        return execute(python_command("worker.rank", str(folder.path)))
+    return partial(importlib.import_module("nbtrain.jobs.worker.rank").main, str(folder.path))
+
+
+def _start_ranks(gang: Gang, spec: Spec, environment: dict[str, str], entry: Entry) -> None:
+    base = environment | variables.loopback_only()
+    if spec.alone:
+        gang.members.append(Member(gang.folder, 0, entry, base))
+        return
+    listener = listen(variables.LOOPBACK)
+    of_rank = partial(
+        variables.of_rank,
+        nprocs=spec.nprocs,
+        world_size=spec.world_size,
+        host=variables.LOOPBACK,
+        port=listener.getsockname()[1],
+        run_id=gang.folder.path.name,
+    )
+    with listener:
+        own = {variables.LISTENER_VARIABLE: str(listener.fileno())}
+        gang.members.append(Member(gang.folder, 0, entry, base | of_rank(0) | own))
+    for rank in range(1, spec.nprocs):
+        gang.members.append(Member(gang.folder, rank, entry, base | of_rank(rank)))

@@ -1,0 +1,189 @@
+"""The life of one rank: set up, load the task, run it under a profile, report, leave."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import faulthandler
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from nbtrain.devices.machine import usable_cores
+from nbtrain.distributed.placement import DEVICE_VARIABLE
+from nbtrain.errors import NbtrainError
+from nbtrain.jobs.folder import JobFolder, Spec
+from nbtrain.jobs.output.stacks import describe_exception
+from nbtrain.jobs.pickling import pickler
+from nbtrain.jobs.placement import own_device
+from nbtrain.jobs.supervisor.processes import STACKS_SIGNAL
+from nbtrain.jobs.tasks import Task
+from nbtrain.jobs.worker import group, settings
+from nbtrain.record.folder import Launch
+
+# A rank that is done keeps its connections open this long for its peers, who may still be receiving.
+_LINGER_S = 1.0
+
+
+def main(path: str) -> NoReturn:
+    folder = JobFolder(Path(path))
+    spec = folder.spec()
+    rank = _Rank(folder, spec, 0 if spec.alone else int(os.environ["RANK"]))
+    returned = False
+    with suppress(BaseException), rank.reporting():
+        rank.run()
+        returned = True
+    if os.getpid() == rank.pid:
+        _finish_as_python_would(wait_for_threads=returned)
+        if returned:
+            rank.linger()
+    # Tearing torch down takes a second, and can hang on a group whose peer has died.
+    os._exit(0 if returned else 1)
+
+
+class _Rank:
+    def __init__(self, folder: JobFolder, spec: Spec, rank: int) -> None:
+        self.folder, self.spec, self.rank = folder, spec, rank
+        self.pid = os.getpid()
+        self._reported = False
+
+    def run(self) -> None:
+        spec = self.spec
+        self._watch()
+        _adopt_surroundings(spec)
+        device = _take_device(spec)
+        settings.apply(spec.settings)
+        if not spec.alone:
+            group.join(spec, device)
+        task: Task
+        task, shipped = pickler.unpack(self.folder.task, device, keep_names=True)
+        pickler.serve_spawned_workers()
+        settings.seed(spec.seed, self.rank, device)
+        with self._profiled(task.options), self.reporting():
+            value = task.run(self.rank)
+        task.send_back(value, self.folder.result(self.rank), shipped)
+        self._report(kind="returned")
+
+    def _watch(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupt)
+        # These dump from inside the signal handler, so they need no GIL.
+        fd = os.open(self.folder.stacks(self.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.enable(fd)
+        faulthandler.register(STACKS_SIGNAL, fd)
+
+    def _interrupt(self, *_: object) -> None:
+        # A rank that has reported is closing its profile, and should get to the end of that.
+        if not self._reported:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _profiled(self, options: dict[str, Any]) -> Iterator[None]:
+        if self.spec.launch is None:
+            yield
+            return
+        from nbtrain.session.profiling import profile
+
+        with profile(**options, save=Launch(Path(self.spec.launch)), live=False, report=False):
+            yield
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Report an exception at once: closing the profile waits for the device, which may be stuck."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._reported and os.getpid() == self.pid:
+                self._report(**describe_exception(error))
+                self.folder.request_stop("failure")
+            raise
+
+    def _report(self, **outcome: Any) -> None:
+        self._reported = True
+        try:
+            self.folder.write(f"{self.rank}.outcome", {**outcome, "time": time.time()})
+        except OSError as error:
+            print(outcome.get("traceback", ""), f"nbtrain could not report: {error}", file=sys.stderr)
+
+    def linger(self) -> None:
+        deadline = time.monotonic() + _LINGER_S
+        for peer in range(self.spec.world_size):
+            while not self.folder.has(f"{peer}.outcome") and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
+def _adopt_surroundings(spec: Spec) -> None:
+    if spec.python != list(sys.version_info[:2]):
+        wanted = ".".join(map(str, spec.python))
+        raise NbtrainError(
+            f"the job comes from Python {wanted}, but this rank runs {sys.executable}, which is "
+            f"{sys.version.split()[0]}; use the same environment on every machine"
+        )
+    # Another machine may lack the notebook's folder.
+    with suppress(OSError):
+        os.chdir(spec.cwd)
+    sys.path[:] = spec.path
+    sys.argv = spec.argv
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    # Unbuffered, so that a rank that is killed has said all that it printed.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        for fd in (1, 2)
+    )
+    vars(builtins).setdefault("display", _display)
+    if "inline" in os.environ.get("MPLBACKEND", ""):
+        os.environ["MPLBACKEND"] = "agg"
+
+
+def _display(*values: object, **_: object) -> None:
+    """IPython's built-in, for cells that call it."""
+    for value in values:
+        print(value)
+
+
+def _take_device(spec: Spec) -> torch.device:
+    if spec.device == "cpu":
+        # Or libraries, and `torch.cuda.is_available()` in the user's code, would pick a card.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Asked for cards by the task, Slurm shows each task only its own.
+    isolated = "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() < spec.nprocs
+    nprocs, local_rank = (1, 0) if spec.alone or isolated else (spec.nprocs, int(os.environ["LOCAL_RANK"]))
+    device = own_device(spec.device, nprocs, local_rank)
+    os.environ[DEVICE_VARIABLE] = str(device)
+    if device.type == "cuda":
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        torch.cuda.set_device(device)
+    elif device.type == "cpu" and not spec.alone:
+        # Accelerate forms a group of CPU ranks only when told to.
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    if not os.environ.get("OMP_NUM_THREADS"):
+        threads = spec.settings["threads"] if spec.alone else max(1, usable_cores() // spec.nprocs)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)
+    return device
+
+
+def _finish_as_python_would(*, wait_for_threads: bool) -> None:
+    """Let background saves end, exit handlers run, and files that were never closed reach the disk."""
+    # Both are private to CPython; `multiprocessing` ends its own forked children with the same calls.
+    steps: list[Callable[[], object] | None] = [
+        getattr(threading, "_shutdown", None) if wait_for_threads else None,
+        getattr(atexit, "_run_exitfuncs", None),
+    ]
+    for step in filter(None, steps):
+        with suppress(Exception):
+            step()
+    buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in [item for item in gc.get_objects() if type(item) in buffered]:
+        with suppress(Exception):
+            file.flush()

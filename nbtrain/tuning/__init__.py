@@ -1,0 +1,1 @@
+"""Trying settings in other processes."""

@@ -1,0 +1,69 @@
+"""The charts as self-contained HTML, for the saved report and for snapshots of a live run."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import zlib
+
+from nbtrain.record.model import Record
+from nbtrain.views.charts import assets
+from nbtrain.views.charts.frame import Frame, frame_of
+from nbtrain.views.charts.packing import pack
+from nbtrain.views.charts.status import Status
+from nbtrain.views.palette import HEAT
+
+# What the charts may add to a notebook. It leaves the rest of the report 50 kB of its 300.
+_BUDGET_BYTES = 250_000
+_DETAILS = (1.0, 0.5, 0.25, 0.125, 0.0)
+
+
+def has_charts(record: Record) -> bool:
+    """Whether there is a curve to draw: it takes two steps."""
+    span = frame_of(record).span
+    return span is not None and span[1] > span[0]
+
+
+def charts_html(record: Record) -> str:
+    """A picture of the charts, and a script that swaps it for interactive ones; "" if there are none.
+
+    It needs no kernel and no network. Where scripts do not run, the picture stays.
+    """
+    if not has_charts(record):
+        return ""
+    from nbtrain.views.charts.picture import png_of
+
+    png = base64.b64encode(png_of(record)).decode()
+    picture = f'<img class="nbd-stand-in" alt="Charts of the run" src="data:image/png;base64,{png}">'
+    if not assets.built():
+        return f'<div style="max-width:100%;overflow:auto">{picture}</div>'
+    # The notebook holds the picture a second time, for viewers that show no HTML.
+    room = _BUDGET_BYTES - 2 * len(png) - len(_code())
+    for detail in _DETAILS:
+        data = _encode(frame_of(record, detail), None, level=6)
+        if len(data) <= room:
+            break
+    return _block(hashlib.sha256(data.encode()).hexdigest()[:16], data, picture)
+
+
+def snapshot_html(key: str, line: str, frame: Frame | None, status: Status) -> str:
+    """What stands in for the widget with this `key`, which hides it: a line of text, upgraded to charts."""
+    content = f'<div class="nbd-stand-in">{html.escape(line)}</div>'
+    if frame is not None:
+        content = _block(key, _encode(frame, status, level=1), content)
+    return f'<div class="tex2jax_ignore mathjax_ignore" data-nbtrain-snapshot="{key}">{content}</div>'
+
+
+def _encode(frame: Frame, status: Status | None, *, level: int) -> str:
+    # As base64, no name of the user's can be read as markup.
+    return base64.b64encode(zlib.compress(pack(frame=frame, status=status, ramp=HEAT), level)).decode()
+
+
+def _code() -> str:
+    script = f'(()=>{{"use strict";{assets.script("saved.js")}}})()'
+    return f"<style>{assets.styles()}</style><script>{script}</script>"
+
+
+def _block(key: str, data: str, stand_in: str) -> str:
+    return f'<div><div data-nbtrain-key="{key}" data-nbtrain-frame="{data}">{stand_in}</div>{_code()}</div>'

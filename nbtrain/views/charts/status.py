@@ -1,0 +1,80 @@
+"""The dashboard's header: a run's progress, its notes and its findings so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbtrain.analysis.finding import Finding
+from nbtrain.record.model import Record
+from nbtrain.units import format_count
+from nbtrain.views.charts.progress import Progress
+
+_MOST_FINDINGS = 3
+_MOST_NOTES = 3
+
+
+@dataclass
+class Remark:
+    kind: str
+    severity: str
+    message: str
+    advice: str | None = None
+
+
+@dataclass
+class Status:
+    """Everything is already text, so that the browser and the report word it alike."""
+
+    name: str
+    status: str
+    detail: str
+    figures: list[tuple[str, str, str]]  # a label, a value, and what follows it in small type
+    done: float | None  # from 0 to 1
+    remarks: list[Remark]
+
+
+def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = ()) -> Status:
+    figures = [("step", f"{progress.steps:,}", f" / {progress.total:,}" if progress.total else "")]
+    times = (progress.elapsed_ms, progress.left_ms)
+    for label, text in zip(("rate", "elapsed", "left"), (progress.pace(), *map(_clock, times)), strict=True):
+        if text:
+            value, space, unit = text.partition(" ")
+            figures.append((label, value, space + unit))
+    remarks = [Remark("note", "note", note) for note in notes_of(record)[:_MOST_NOTES]]
+    remarks += [Remark(f.kind, f.severity, f.message, f.advice or None) for f in findings[:_MOST_FINDINGS]]
+    return Status(
+        name=str(record.meta.get("name") or "nbtrain"),
+        status=record.status,
+        detail=" · ".join(_details(record, progress)),
+        figures=figures,
+        done=progress.steps / progress.total if progress.total else None,
+        remarks=remarks,
+    )
+
+
+def notes_of(record: Record) -> list[str]:
+    """The job's notes, then its ranks', each once."""
+    notes = [note for rank in record.ranks for note in rank.state.get("notes", ())]
+    return list(dict.fromkeys([*record.meta.get("notes", ()), *notes]))
+
+
+def _details(record: Record, progress: Progress) -> list[str]:
+    running = record.status == "running"
+    details: list[str] = ["waiting for the first step" if running and not progress.steps else record.status]
+    world_size = record.meta.get("world_size", 1)
+    if world_size > 1:
+        joined = f"{len(record.ranks)} of " if len(record.ranks) < world_size else ""
+        details.append(joined + format_count(world_size, "rank"))
+    if record.ranks and (device := record.ranks[0].state.get("device")):
+        details.append("CPU" if device.get("id") == "cpu" else device.get("name", device.get("id", "")))
+    return details
+
+
+def _clock(ms: float | None) -> str | None:
+    if ms is None:
+        return None
+    minutes, seconds = divmod(round(ms / 1e3), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"
+    )
