@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from nbtrain.capture import active
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.schema import RESERVED_NAMES
-from nbtrain.session.plans import report
-from nbtrain.session.rehearsal import future_rates
-from nbtrain.session.schedule_spec import read_knots
+from nbtrain.session.schedule_logging import log_schedule
+from nbtrain.session.schedule_preview import future_rates
+from nbtrain.session.schedule_spec import read_spec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ class Schedule:
             raise ArgumentError(f"name={name!r}; pass text that is not the name of a column of run.steps")
         if interpolation not in _INTERPOLATIONS:
             raise ArgumentError(f"interpolation={interpolation!r}; pass one of {', '.join(_INTERPOLATIONS)}")
-        self._positions, self._values, self.unit = read_knots(spec, unit)
+        self._positions, self._values, self.unit = read_spec(spec, unit)
         if interpolation == "exp" and min(self._values) <= 0:
             raise ArgumentError(
                 f'interpolation="exp" needs positive values, but {spec!r} has {min(self._values):g}; '
@@ -78,7 +78,7 @@ class Schedule:
             raise ArgumentError(f"the {self.unit} is NaN; pass a number")
         value = self._at(at)
         if self.name is not None and not is_dynamo_compiling() and active.recorders:
-            report(self.name, value, at if self.unit == "step" else None, self._plan)
+            log_schedule(self.name, value, at if self.unit == "step" else None, self._plan)
         return value
 
     def apply(self, optimizer: torch.optim.Optimizer, step: float, epoch: float | None = None) -> float:
@@ -90,7 +90,7 @@ class Schedule:
         for group in optimizer.param_groups:
             rate = value * group.get("lr_scale", 1.0)
             if isinstance(group["lr"], torch.Tensor):
-                # A compiled or captured optimizer goes on reading this very tensor.
+                # A compiled or captured optimizer keeps reading this tensor, so change it in place.
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
@@ -119,10 +119,10 @@ class Schedule:
         return plot_curves(curves, title=f"{type(scheduler).__name__}: learning rate", unit="scheduler step")
 
     def __repr__(self) -> str:
-        knots = ", ".join(
+        points = ", ".join(
             f"{value:g} at {at:g}" for at, value in zip(self._positions, self._values, strict=True)
         )
-        shape = f"{knots}; {self.interpolation}, by {self.unit}"
+        shape = f"{points}; {self.interpolation}, by {self.unit}"
         label = f"Schedule {self.name}" if self.name else "Schedule"
         return f"<{label}: {shape if len(self._values) > 1 else format(self._values[0], 'g')}>"
 
@@ -130,9 +130,9 @@ class Schedule:
         return self.plot()._repr_png_()  # type: ignore[attr-defined, no-any-return]
 
     def _at(self, position: float) -> float:
-        # To the right, so that at a jump the new value holds.
+        # Bisect to the right, so that the new value holds at a jump.
         if is_dynamo_compiling():
-            # It cannot trace `bisect`.
+            # Dynamo cannot trace `bisect`.
             index = len([at for at in self._positions if at <= position])
         else:
             index = bisect_right(self._positions, position)
@@ -156,12 +156,12 @@ class Schedule:
             corners = [first, last]
         each = _CURVE_POINTS // len(corners)
         points = {start + (end - start) * n / each for start, end in pairwise(corners) for n in range(each)}
-        # The point just before a corner keeps a jump upright.
+        # The point just before a corner draws a jump as a vertical line.
         points |= {max(at - 1 if whole else math.nextafter(at, -math.inf), first) for at in corners} | {last}
         positions = sorted({float(math.ceil(at)) for at in points} if whole else points)
         return positions, [self._at(at) for at in positions]
 
     def _plan(self, first: int) -> tuple[list[float], list[float]] | None:
-        """The curve from step `first` to its last knot, if that is still ahead."""
+        """The curve from step `first` to its last point, if that is still ahead."""
         known = len(self._positions) > 1 and first < self._positions[-1]
         return self._curve(first, self._positions[-1], whole=True) if known else None

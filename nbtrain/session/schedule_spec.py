@@ -1,4 +1,4 @@
-"""The forms in which a schedule can be written, read into one: its knots."""
+"""The forms in which a schedule can be written, read into one list of (position, value) points."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FORMS = (
 )
 
 
-class Knots(NamedTuple):
+class Points(NamedTuple):
     """Positions in rising order, the value at each, and what the positions count."""
 
     positions: tuple[float, ...]
@@ -24,7 +24,7 @@ class Knots(NamedTuple):
     unit: str
 
 
-def read_knots(spec: Any, unit: str | None) -> Knots:
+def read_spec(spec: Any, unit: str | None) -> Points:
     """Read any accepted form. `unit` overrides what the form implies."""
     if unit not in (None, "step", "epoch"):
         raise ArgumentError(f'unit={unit!r}; pass "step" or "epoch"')
@@ -34,15 +34,15 @@ def read_knots(spec: Any, unit: str | None) -> Knots:
         raise ArgumentError(f"cannot use the schedule {spec!r}: {error}. {_FORMS}") from None
 
 
-def _read(spec: Any, unit: str | None) -> Knots:
+def _read(spec: Any, unit: str | None) -> Points:
     if isinstance(spec, Mapping):
         if not spec:
             raise ValueError("it is empty")
         # JSON and YAML writers sort keys as text, so a dict's order means nothing.
-        knots = sorted((float(_number(at)), float(_number(value))) for at, value in spec.items())
-        return Knots(tuple(at for at, _ in knots), tuple(value for _, value in knots), unit or "step")
+        points = sorted((float(_number(at)), float(_number(value))) for at, value in spec.items())
+        return Points(tuple(at for at, _ in points), tuple(value for _, value in points), unit or "step")
     if isinstance(spec, str | bytes) or not isinstance(spec, Sequence):
-        return Knots((0.0,), (float(_number(spec)),), unit or "step")
+        return Points((0.0,), (float(_number(spec)),), unit or "step")
     items = [_number(item) for item in spec]
     if len(items) == 3:
         items.insert(0, 0)
@@ -52,11 +52,11 @@ def _read(spec: Any, unit: str | None) -> Knots:
     positions = [items[0], *ends]
     for before, after in pairwise(positions):
         if after < before:
-            raise ValueError(f"its knots are out of order ({after} comes after {before})")
+            raise ValueError(f"its points are out of order ({after} comes after {before})")
     units = {unit or ("step" if isinstance(end, int) else "epoch") for end in ends}
     if len(units) > 1:
         raise ValueError("its ends mix ints (steps) and floats (epochs); use one kind, or pass unit=")
-    return Knots(tuple(map(float, positions)), tuple(map(float, [items[1], *items[2::2]])), units.pop())
+    return Points(tuple(map(float, positions)), tuple(map(float, [items[1], *items[2::2]])), units.pop())
 
 
 def _number(item: Any) -> int | float:

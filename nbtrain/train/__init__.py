@@ -21,10 +21,9 @@ if TYPE_CHECKING:
     from nbtrain.train.config.formatting import collect_keys, format_config, run_name
     from nbtrain.train.config.loading import load_config
     from nbtrain.train.config.resolvers import register_resolvers
-    from nbtrain.train.freezing import count_params, freeze, unfreeze
-    from nbtrain.train.grouping import param_groups
     from nbtrain.train.meters import AverageMeter, DurationMeter, MemoryMeter, format_duration
     from nbtrain.train.norms import grad_norm, log_tensor_stats
+    from nbtrain.train.parameters import count_params, freeze, param_groups, unfreeze
     from nbtrain.train.phases import Phase
     from nbtrain.train.progress import ProgressMeter
     from nbtrain.train.seeding import seed_everything
@@ -38,8 +37,7 @@ else:
             "train.cleanup": ("with_cleanup",),
             "train.config.loading": ("load_config",),
             "train.config.formatting": ("collect_keys", "format_config", "run_name"),
-            "train.freezing": ("count_params", "freeze", "unfreeze"),
-            "train.grouping": ("param_groups",),
+            "train.parameters": ("count_params", "freeze", "param_groups", "unfreeze"),
             "train.progress": ("ProgressMeter",),
             "train.meters": ("AverageMeter", "DurationMeter", "MemoryMeter", "format_duration"),
             "train.norms": ("grad_norm", "log_tensor_stats"),

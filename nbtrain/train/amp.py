@@ -24,7 +24,7 @@ _DTYPES = {
 def amp_dtype(name: str | torch.dtype | None, *, device: str | torch.device | None = None) -> torch.dtype:
     """The dtype for "bf16", "fp16", "fp32" and their other spellings; None means float32.
 
-    "auto" is bfloat16 on a CUDA card that has it in hardware, float16 on an older one, and else float32.
+    "auto" is bfloat16 on a CUDA GPU that has it in hardware, float16 on an older one, and else float32.
 
         torch.autocast("cuda", dtype=amp_dtype(config.precision))
     """
@@ -74,7 +74,7 @@ class AmpStep:
         self.clip = clip
         self.accumulate = accumulate
         self._model = model
-        # A generator would be spent by the first update, and nothing would be clipped after it.
+        # A generator would be exhausted by the first update, and nothing would be clipped after it.
         self._parameters = None if parameters is None else listed_parameters(parameters)
         self._first = listed_parameters(optimizer)[0]
         self._device = self._first.device
@@ -138,7 +138,7 @@ class AmpStep:
         return {**self.scaler.state_dict(), "skipped": self.skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore `state_dict()`, or a plain GradScaler's. That of another precision has no scale."""
+        """Restore `state_dict()`, or a plain GradScaler's. A state saved without a scaler has no scale."""
         if "scale" in state:
             self.scaler.load_state_dict(dict(state))
         if self._pending:
@@ -168,13 +168,13 @@ class AmpStep:
         return norm.detach()
 
     def _clipped(self, parameters: list[Tensor]) -> Tensor:
-        # The first kind of FSDP gives each rank plain shards, which only the wrapper can add up.
+        # FSDP1 gives each rank plain shards, so only its wrapper can compute the whole norm.
         if sharded := getattr(self._model, "clip_grad_norm_", None):
             return sharded(self.clip or float("inf"))  # type: ignore[no-any-return]
         if self.clip is None:
             return grad_norm(parameters)
         if any(one.grad is not None and one.grad.is_sparse for one in parameters):
-            # torch has no norm for these.
+            # clip_grad_norm_ does not support sparse gradients.
             norm = grad_norm(parameters)
             nn.utils.clip_grads_with_norm_(parameters, self.clip, norm, foreach=False)
             return norm

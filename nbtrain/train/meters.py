@@ -35,11 +35,11 @@ class _Meter:
         if self.name:
             publish({self.name: value})
 
-    def _figures(self) -> str:
+    def _summary(self) -> str:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return f"{self.name} {self._figures()}" if self.name else self._figures()
+        return f"{self.name} {self._summary()}" if self.name else self._summary()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
@@ -67,7 +67,7 @@ class AverageMeter(_Meter):
         self._last: Scalar = math.nan
 
     def update(self, value: float | Tensor, weight: float | Tensor = 1) -> None:
-        """Count a value, usually a batch's mean weighted by its size. With weight 0 it is passed over."""
+        """Count a value, usually a batch's mean weighted by its size. With weight 0 it is ignored."""
         value, weight = scalar(value, self.name or "the value"), checked_weight(weight)
         if isinstance(weight, Tensor) or weight:
             self._sum.add(value, weight)
@@ -89,7 +89,7 @@ class AverageMeter(_Meter):
         """The sum of the weights."""
         return self._sum.read()[1]
 
-    def _figures(self) -> str:
+    def _summary(self) -> str:
         return f"{self.last:{self._fmt}} ({self.mean:{self._fmt}})" if self.count else MISSING
 
 
@@ -149,7 +149,7 @@ class MemoryMeter(_Meter):
         self._total_bytes += peak_bytes
         self._publish(peak_bytes)
 
-    def _figures(self) -> str:
+    def _summary(self) -> str:
         last, mean, peak = map(format_bytes, (self.last_bytes, self.mean_bytes, self.peak_bytes))
         return f"{last} (mean {mean}, peak {peak})" if self.count else MISSING
 
@@ -197,7 +197,7 @@ class DurationMeter(_Meter):
             devices.synchronize_all()
         return clock.now()
 
-    def _figures(self) -> str:
+    def _summary(self) -> str:
         return format_duration(self.seconds)
 
 

@@ -22,8 +22,9 @@ from nbtrain.train.reporting import publish
 
 Parameters: TypeAlias = "nn.Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]"
 
-_SMALL = 4096  # elements, on average
-_MOST_JOINED = 1 << 21
+# Gradients are concatenated first if they are this small, in elements.
+MAX_MEAN_SIZE = 4096
+MAX_TOTAL_SIZE = 1 << 21
 _kind = attrgetter("__class__", "is_cpu", "layout")
 # Private, but it reshapes and joins in one call, where Python would take one for each tensor.
 _flatten = getattr(torch._utils, "_flatten_dense_tensors", None)
@@ -66,14 +67,14 @@ def _joined_if_small(gradients: list[Tensor]) -> list[Tensor]:
         return gradients
     if set(map(_kind, gradients)) != {(Tensor, True, torch.strided)}:
         return gradients
-    if sum(map(Tensor.numel, gradients)) > min(_SMALL * len(gradients), _MOST_JOINED):
+    if sum(map(Tensor.numel, gradients)) > min(MAX_MEAN_SIZE * len(gradients), MAX_TOTAL_SIZE):
         return gradients
     with torch.no_grad():
         return [_flatten(gradients)]
 
 
 def _rescaled_norm(gradients: list[Tensor], p: float) -> Tensor:
-    """A high power leaves float32's range from either end, unless the largest element is made 1 first."""
+    """Divide by the largest element first, because a high power overflows or underflows float32."""
     largest = total_norm(gradients, math.inf)
     unit = torch.where(largest.isfinite() & (largest > 0), largest, 1.0)
     # One at a time, so that there is never a second copy of all the gradients.

@@ -1,4 +1,4 @@
-"""Seeding every source of random numbers, and saving and restoring where they stand."""
+"""Seeding every source of random numbers, and saving and restoring their states."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ def seed_everything(seed: int, *, per_rank: bool = False) -> int:
 
 
 def random_state() -> dict[str, Any]:
-    """Where this process's generators stand, as plain data."""
+    """The states of this process's generators, as plain data."""
     numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
     # With no array in it, a plain `torch.load` can read the checkpoint too.
     numpy["state"] = {key: np.asarray(value, object).tolist() for key, value in numpy["state"].items()}
     state = {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
-        # A model may be on a card that is not the current one.
+        # A model may be on a GPU that is not the current one.
         state["cards"] = [generator.get_state() for generator in torch.cuda.default_generators]
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
@@ -54,7 +54,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any]) -> None:
-    """Undo everything drawn since `random_state()`. A kind of device that is not here is passed over."""
+    """Undo everything drawn since `random_state()`. A kind of device that is not here is skipped."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
@@ -63,7 +63,7 @@ def set_random_state(state: dict[str, Any]) -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call, unused-ignore]
         for generator, saved in zip(torch.cuda.default_generators, state.get("cards", ()), strict=False):
             generator.set_state(saved)
-        # Last, as this rank may have had another card then.
+        # Last, as this rank may have had another current GPU when it saved.
         torch.cuda.set_rng_state(state["cuda"])
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])

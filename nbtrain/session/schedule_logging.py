@@ -1,4 +1,4 @@
-"""Tells the active runs a schedule's value, and its planned curve in their own step numbers."""
+"""Logs a schedule's value to the active runs, with its planned curve in each run's step numbers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from nbtrain.record.model import RankRecord
 # Given a schedule's step, its curve from there on.
 Plan = Callable[[int], tuple[list[float], list[float]] | None]
 
-# A call between two steps may be counted to either, so the two counts can be a little apart.
-_SLACK_STEPS = 2
+# A call between two steps may be counted to either, so the schedule's step and the run's may differ a little.
+MAX_DRIFT_STEPS = 2
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Alignment:
     """How a schedule's steps line up with one run's."""
 
     offset: int
-    leads: bool  # it is asked before the step that uses the value, not after
+    leads: bool  # the loop calls the schedule before the step that uses the value, not after it
     step: float
     updates: int  # how many the run had made when `step` was first asked for
     calls: int = 0
@@ -34,7 +34,7 @@ class _Alignment:
 _alignments: WeakKeyDictionary[RankRecord, dict[str, _Alignment]] = WeakKeyDictionary()
 
 
-def report(name: str, value: float, step: float | None, plan: Plan) -> None:
+def log_schedule(name: str, value: float, step: float | None, plan: Plan) -> None:
     """`step` is None for a schedule that counts epochs, whose future in steps is unknown."""
     recorders = [recorder for recorder in active.recorders if recorder.thread == get_ident()]
     early = [] if step is None else [_align(recorder, name, step, plan) for recorder in recorders]
@@ -47,7 +47,7 @@ def report(name: str, value: float, step: float | None, plan: Plan) -> None:
 
 
 def _align(recorder: Recorder, name: str, step: float, plan: Plan) -> bool:
-    """Keep the run's plan true, and say whether `step` has yet to begin."""
+    """Store the planned curve, or drop it if the step numbers drift. True if `step` has not begun yet."""
     boundaries = recorder.boundaries
     known = _alignments.setdefault(recorder.rank, {})
     if name not in known:
@@ -57,8 +57,8 @@ def _align(recorder: Recorder, name: str, step: float, plan: Plan) -> bool:
             _set_plan(recorder.rank, name, [[at + offset for at in curve[0]], curve[1]])
     alignment = known[name]
     alignment.calls += 1
-    # Only when the count of calls doubles, as the run's step takes work to find.
-    if alignment.calls.bit_count() == 1 and abs(step + alignment.offset - recorder.step) > _SLACK_STEPS:
+    # Check for drift on calls 1, 2, 4, 8, ..., because finding the run's step is costly.
+    if alignment.calls.bit_count() == 1 and abs(step + alignment.offset - recorder.step) > MAX_DRIFT_STEPS:
         _set_plan(recorder.rank, name, None)
     if step != alignment.step:
         alignment.step, alignment.updates = step, boundaries.updates

@@ -1,11 +1,12 @@
-"""An optimizer's parameter groups: which weights decay, and how the rate falls towards the input."""
+"""A module's parameters: counting them, freezing them, and grouping them for an optimizer."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -13,8 +14,89 @@ from torch.nn.parameter import is_lazy
 from nbtrain.errors import ArgumentError
 from nbtrain.train.wrappers import require_module, unwrap
 
-_STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+M = TypeVar("M", bound=nn.Module)
+
+# Each frozen module's earlier flags, kept here so that nothing is left on the user's modules.
+_was_trainable: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+_was_training: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
+
+
+class ParamCount(NamedTuple):
+    """Numbers of elements."""
+
+    total: int
+    trainable: int
+    frozen: int
+
+    def __str__(self) -> str:
+        return f"{self.total:,} parameters: {self.trainable:,} trainable, {self.frozen:,} frozen"
+
+
+def count_params(module: nn.Module) -> ParamCount:
+    """The total, trainable and frozen numbers of parameters. A tied weight counts once.
+
+    total, trainable, frozen = count_params(model)
+    """
+    require_module(module, "count_params")
+    total = trainable = 0
+    for name, parameter in module.named_parameters():
+        if is_lazy(parameter):
+            raise ArgumentError(f"{name} is lazy and has no size yet; run one batch through the module first")
+        total += parameter.numel()
+        trainable += parameter.numel() if parameter.requires_grad else 0
+    return ParamCount(total, trainable, total - trainable)
+
+
+def freeze(module: M, *, eval_mode: bool = True) -> M:
+    """Stop training the module's parameters, and put it in eval mode unless `eval_mode=False`.
+
+    A later `train()` on it or its parent undoes the mode, though not the freezing.
+
+    freeze(model.backbone)
+    """
+    require_module(module, "freeze")
+    # A tied weight may be frozen already through another module, so look up its earlier flag.
+    trainable_before = {
+        id(parameter)
+        for part, flags in list(_was_trainable.items())
+        for name, parameter in part.named_parameters(recurse=False)
+        if flags.get(name)
+    }
+    for part in module.modules():
+        _was_trainable[part] = {
+            name: parameter.requires_grad or id(parameter) in trainable_before
+            for name, parameter in part.named_parameters(recurse=False)
+        }
+        if eval_mode:
+            _was_training[part] = part.training or _was_training.get(part, False)
+    for parameter in module.parameters():
+        parameter.requires_grad = False
+        # Otherwise the optimizer would keep applying the stale gradient.
+        parameter.grad = None
+    if eval_mode:
+        module.eval()
+    return module
+
+
+def unfreeze(module: M) -> M:
+    """Restore what `freeze` changed in the module. If it changed nothing there, make all of it trainable.
+
+    unfreeze(model.backbone.layer4)
+    """
+    require_module(module, "unfreeze")
+    frozen = [part for part in module.modules() if part in _was_trainable]
+    if not frozen:
+        for parameter in module.parameters():
+            parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+    for part in frozen:
+        flags = _was_trainable.pop(part)
+        for name, parameter in part.named_parameters(recurse=False):
+            parameter.requires_grad = flags.get(name, parameter.requires_grad)
+        part.training = _was_training.pop(part, part.training)
+    return module
 
 
 def param_groups(
@@ -37,8 +119,8 @@ def param_groups(
     model = unwrap(model)
     if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
         raise ArgumentError(f"{lazy[0]} is lazy and has no shape yet; run one batch through the model first")
-    exempt = {id(parameter) for parameter in _exempt(model)}
-    layers = _layers(model, depth) if layer_decay != 1 else {}
+    exempt = {id(parameter) for parameter in _without_decay(model)}
+    layers = _layer_numbers(model, depth) if layer_decay != 1 else {}
     top = max(layers.values(), default=0)
     members: dict[tuple[int, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
@@ -61,7 +143,7 @@ def param_groups(
     ]
 
 
-def _exempt(model: nn.Module) -> Iterator[nn.Parameter]:
+def _without_decay(model: nn.Module) -> Iterator[nn.Parameter]:
     for part in model.modules():
         is_norm = isinstance(part, _NORMS) or type(part).__name__.endswith(("Norm", "Norm1d", "Norm2d"))
         for name, parameter in part.named_parameters(recurse=False):
@@ -81,34 +163,34 @@ def _exempt(model: nn.Module) -> Iterator[nn.Parameter]:
                     yield parameter
 
 
-def _size(module: nn.Module) -> int:
+def _numel(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _weighted_children(module: nn.Module) -> list[nn.Module]:
-    return [child for child in map(unwrap, module.children()) if _size(child)]
+def _children_with_parameters(module: nn.Module) -> list[nn.Module]:
+    return [child for child in map(unwrap, module.children()) if _numel(child)]
 
 
-def _stacked(module: nn.Module, kind: type) -> Iterator[nn.Module]:
+def _blocks_of_class(module: nn.Module, kind: type) -> Iterator[nn.Module]:
     """The outermost modules of this class that sit in a list or a Sequential, in order."""
-    for child in _weighted_children(module):
-        if type(child) is kind and isinstance(module, _STACKS):
+    for child in _children_with_parameters(module):
+        if type(child) is kind and isinstance(module, _CONTAINERS):
             yield child
         else:
-            yield from _stacked(child, kind)
+            yield from _blocks_of_class(child, kind)
 
 
 def _blocks(model: nn.Module, depth: int | None) -> list[nn.Module]:
     sizes: dict[type, int] = {}
-    for stack in (part for part in model.modules() if isinstance(part, _STACKS)):
-        children = _weighted_children(stack)
+    for stack in (part for part in model.modules() if isinstance(part, _CONTAINERS)):
+        children = _children_with_parameters(stack)
         for kind, count in Counter(map(type, children)).items():
             if count > 1 or isinstance(stack, nn.ModuleList):
-                size = sum(_size(child) for child in children if type(child) is kind)
+                size = sum(_numel(child) for child in children if type(child) is kind)
                 sizes[kind] = max(size, sizes.get(kind, 0))
-    choices = [list(_stacked(model, kind)) for kind in sorted(sizes, key=lambda kind: -sizes[kind])]
+    choices = [list(_blocks_of_class(model, kind)) for kind in sorted(sizes, key=lambda kind: -sizes[kind])]
     # With nothing repeated, each part of the model is a block.
-    choices.append(_weighted_children(model))
+    choices.append(_children_with_parameters(model))
     for blocks in choices:
         if depth in (None, len(blocks)):
             return blocks
@@ -116,7 +198,7 @@ def _blocks(model: nn.Module, depth: int | None) -> list[nn.Module]:
     raise ArgumentError(f"depth={depth}, but the model divides into {counts} blocks; pass that, or no depth")
 
 
-def _layers(model: nn.Module, depth: int | None) -> dict[int, int]:
+def _layer_numbers(model: nn.Module, depth: int | None) -> dict[int, int]:
     """Each parameter's layer: 0 before the blocks, n in the nth or just after it, and one more at the end."""
     blocks = _blocks(model, depth)
     inside = {id(one): number for number, block in enumerate(blocks, 1) for one in block.parameters()}
