@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The charts' library is copied in by the install, so a change to any of these repeats it.
-SOURCES := pyproject.toml requirements/dev.txt package-lock.json hatch_build.py
+# The install bundles the dashboard's scripts and styles, so a change to any of these repeats it.
+SOURCES := pyproject.toml requirements/dev.txt package-lock.json hatch_build.py \
+	$(wildcard nbtrain/views/charts/static/*.js nbtrain/views/charts/static/*.css)
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/dev.txt
 
 .PHONY: demo test lint lab notebooks benchmarks versions chromium

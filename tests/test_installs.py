@@ -86,7 +86,7 @@ def test_the_quick_start_runs_with_a_live_widget(venv, clone, page, server):  # 
         output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"
     ] == []
     assert any(
-        "var uPlot=" in output.get("data", {}).get("text/html", "") for output in cells[training].outputs
+        "Includes uPlot" in output.get("data", {}).get("text/html", "") for output in cells[training].outputs
     )
     assert cells[-1].outputs[0].text.startswith(str(venv))
     assert subprocess.run([venv / "bin/nbtrain", "--help"], cwd=venv, capture_output=True).returncode == 0

@@ -61,8 +61,7 @@ def _encode(frame: Frame, status: Status | None, *, level: int) -> str:
 
 
 def _code() -> str:
-    script = f'(()=>{{"use strict";{assets.script("saved.js")}}})()'
-    return f"<style>{assets.styles()}</style><script>{script}</script>"
+    return f"<style>{assets.styles()}</style><script>{assets.script('saved.js')}</script>"
 
 
 def _block(key: str, data: str, stand_in: str) -> str:

@@ -1,5 +1,5 @@
 // One panel of a frame: its lines with their bands, or a stack of phases.
-/* global uPlot */
+import uPlot from "uplot";
 import { button, element, press, refill, swatch } from "./dom.js";
 import { clockTime, logTicks, number, quantity, roundTicks, whole } from "./format.js";
 import { markAbove, markBroken, markLevel, markPoints, markSkipped } from "./marks.js";

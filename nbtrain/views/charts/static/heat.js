@@ -1,5 +1,5 @@
 // The layer-by-step heat map, of gradient norms or of update-to-weight ratios.
-/* global uPlot */
+import uPlot from "uplot";
 import { button, element, press, refill, swatch } from "./dom.js";
 import { number, whole } from "./format.js";
 import { Plot } from "./plot.js";

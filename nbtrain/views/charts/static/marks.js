@@ -1,5 +1,5 @@
 // What is painted over a chart's lines. Positions are in the canvas's own pixels.
-/* global uPlot */
+import uPlot from "uplot";
 
 function eachInView(plot, xs, paint) {
   const { left, width } = plot.bbox;

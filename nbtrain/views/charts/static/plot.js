@@ -1,5 +1,5 @@
 // What every card with a uPlot in it shares: the x axis, the crosshair and dragging to zoom.
-/* global uPlot */
+import uPlot from "uplot";
 import { element } from "./dom.js";
 import { clockTime, roundTicks, shortCount, timeTicks } from "./format.js";
 
