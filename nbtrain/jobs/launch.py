@@ -26,10 +26,10 @@ from nbtrain.record.files import PathLike
 from nbtrain.record.folder import Launch, describe_launch, new_launch
 from nbtrain.session.following import Following
 from nbtrain.units import format_bytes
-from nbtrain.views.live import check_live
+from nbtrain.views.live.view import check_live
 
 if TYPE_CHECKING:
-    from nbtrain.views.live import Live
+    from nbtrain.views.live.view import Live
 
 # Of a card's memory. Above this, what the notebook holds is worth a warning.
 _CROWDED = 0.1

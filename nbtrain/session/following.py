@@ -16,12 +16,12 @@ from nbtrain.record.liveness import STALE_S
 from nbtrain.record.reader import Follower
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.units import format_ms
-from nbtrain.views.live import check_live, open_view
 from nbtrain.views.live.frontend import kernel_shell
 from nbtrain.views.live.pacing import Pace
+from nbtrain.views.live.view import check_live, open_view
 
 if TYPE_CHECKING:
-    from nbtrain.views.live import Live
+    from nbtrain.views.live.view import Live
 
 # A run has stalled when nothing has come for this long, and for three times its longest pause so far.
 STALL_S = 30.0

@@ -29,7 +29,7 @@ from nbtrain.session import destinations
 from nbtrain.session.failure import describe_failure, status_after
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.session.termination import before_sigterm
-from nbtrain.views.live import Live, View, check_live, open_view
+from nbtrain.views.live.view import Live, View, check_live, open_view
 
 
 def _check(name: str | None, options: Options) -> None:

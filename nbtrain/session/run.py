@@ -126,7 +126,7 @@ class Run:
 
     def show(self) -> Any:
         """The dashboard as a widget, which can sit inside other ipywidgets layouts."""
-        from nbtrain.views.live import embeddable
+        from nbtrain.views.live.embedding import embeddable
 
         return embeddable(self._record)
 

@@ -11,7 +11,8 @@ from tests.records import make_record
 from nbtrain.views.charts import assets
 from nbtrain.views.report import bundle
 from nbtrain.views.live import pacing
-from nbtrain.views.live import embeddable, open_view
+from nbtrain.views.live.embedding import embeddable
+from nbtrain.views.live.view import open_view
 seconds = 0.0
 pacing.now = lambda: seconds
 def new_record(steps=20, **options):

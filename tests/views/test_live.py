@@ -11,7 +11,8 @@ from nbtrain.record.model import RankRecord, Record
 from nbtrain.views.charts import assets
 from nbtrain.views.charts.progress import progress_line, progress_of
 from nbtrain.views.charts.status import status_of
-from nbtrain.views.live import open_view, pacing
+from nbtrain.views.live import pacing
+from nbtrain.views.live.view import open_view
 from nbtrain.views.report.text import render_text
 from tests.records import join_ranks, make_rank, make_record
 
@@ -131,7 +132,7 @@ def test_terminal_ipython_gets_the_text_report(shell, capsys):
 
 def test_the_text_view_imports_nothing_heavy():
     code = (
-        "import sys; from tests.records import make_record; from nbtrain.views.live import open_view;"
+        "import sys; from tests.records import make_record; from nbtrain.views.live.view import open_view;"
         "view = open_view(make_record(5), 'text', report=True); view.refresh(); view.close();"
         "assert not {'IPython', 'ipywidgets', 'anywidget', 'matplotlib', 'torch'} & set(sys.modules)"
     )

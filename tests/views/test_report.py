@@ -14,7 +14,7 @@ import pytest
 from nbtrain.analysis.finding import Finding
 from nbtrain.errors import NbtrainWarning
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.views import report
+from nbtrain.views.report import sections as report
 from nbtrain.views.report.blocks import Bars, Grid
 from nbtrain.views.report.bundle import report_bundle
 from nbtrain.views.report.html import html_of, render_html
@@ -297,3 +297,7 @@ def test_a_loop_with_no_model_is_summed_up_by_its_largest_region():
 def test_code_in_a_note_is_set_as_code():
     page = render_html(make_record(1, state={"notes": ["`--pull model` brings it back."]}))
     assert ">--pull model</code> brings it back." in page
+
+
+def test_a_loaders_length_is_given_in_batches():
+    assert "100 batches an epoch" in render_html(make_record(1, epoch_steps=100))

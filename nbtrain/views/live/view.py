@@ -6,10 +6,7 @@ from typing import Literal, Protocol
 
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import Record
-from nbtrain.views.live.embedding import embeddable
 from nbtrain.views.live.frontend import kernel_shell
-
-__all__ = ["View", "check_live", "embeddable", "open_view"]
 
 Live = Literal["auto", "widget", "image", "text"] | bool | None
 MODES = ("auto", "widget", "image", "text")

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.record.model import Record
-from nbtrain.views.report import build_report
 from nbtrain.views.report.blocks import Gallery, Prose, Report, Section
 from nbtrain.views.report.html import draw_charts, html_of
+from nbtrain.views.report.sections import build_report
 from nbtrain.views.report.text import text_of
 
 # What a report may add to a notebook, media aside, less room for the notebook's own framing.

@@ -85,7 +85,8 @@ def _loader(loader: LoaderInfo) -> str:
     given: Mapping[str, Any] = loader
     keys = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
     settings = ", ".join(f"{key}={given[key]}" for key in keys if given.get(key) is not None)
-    length = f"length {loader['length']:,}" if loader.get("length") else ""
+    batches = loader.get("length")
+    length = f"{batches:,} {'batch' if batches == 1 else 'batches'} an epoch" if batches else ""
     return clip(
         joined(loader.get("dataset"), length, settings, loader.get("sampler"), loader.get("location")), 300
     )

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.record.model import Record
 from nbtrain.views.palette import LIGHT, theme_css
-from nbtrain.views.report import build_report, left_out
 from nbtrain.views.report.blocks import Charts, Report
+from nbtrain.views.report.sections import build_report, left_out
 from nbtrain.views.report.wording import clip_lines, printable
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from nbtrain.record.model import Record
-from nbtrain.views.report import build_report
 from nbtrain.views.report.blocks import (
     Bar,
     Bars,
@@ -27,6 +26,7 @@ from nbtrain.views.report.blocks import (
     Report,
     Section,
 )
+from nbtrain.views.report.sections import build_report
 from nbtrain.views.report.wording import clip, clip_lines, joined, printable
 
 WIDTH = 100
