@@ -11,7 +11,7 @@ import nbtrain
 from nbtrain import cli
 from nbtrain.notebook import gputime, gputimeit, ranks
 from nbtrain.record.model import Record
-from nbtrain.record.schema import RESERVED_NAMES
+from nbtrain.record.schema import LATER_COLUMNS, RESERVED_NAMES
 
 LISTED = Path(__file__).with_name("public_api.txt")
 # Users get these from a function, so their constructors are not promised.
@@ -68,7 +68,11 @@ def columns():
         "ops",
         "syncs",
     ):
-        yield f"run.{table}: {' '.join(getattr(run, table).columns)}"
+        names = getattr(run, table).columns
+        # A released line is never changed, so a column that came later has a line of its own.
+        later = [name for name in names if table == "steps" and name in LATER_COLUMNS]
+        yield f"run.{table}: {' '.join(name for name in names if name not in later)}"
+        yield from (f"run.{table}: {name}" for name in later)
     yield f"reserved: {' '.join(sorted(RESERVED_NAMES))}"
 
 

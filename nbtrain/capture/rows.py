@@ -85,6 +85,7 @@ class StepRows:
             *(step.peak, step.eval_peak, step.end, step.reserved, step.retries),
             *(loss, grad_norm, rate, samples, counts.get("gc_ms"), counts.get("compiles")),
             *(skipped, loss != loss, grad_norm != grad_norm, step.epoch_start, step.instrumented),
+            *(None, None, None, 0, 0.0, 0.0, 0.0),
         )
         if step.logs or step.rows:
             self.write_values(step)

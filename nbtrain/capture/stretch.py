@@ -13,7 +13,7 @@ from nbtrain.devices.base import Later, Reading
 from nbtrain.record.schema import PHASES
 from nbtrain.record.state import LoaderInfo
 
-DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, EVAL, OVERHEAD, OTHER = range(len(PHASES))
+DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, EVAL, CHECKPOINT, OVERHEAD, OTHER = range(len(PHASES))
 
 # The phase that begins here, the host's time, the device's mark, and the user's line.
 Mark = tuple[int, float, Any, Line]

@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.record.schema import HOST_COLUMNS, OVERRIDABLE, STEPS, TABLES
+from nbtrain.record.schema import HOST_COLUMNS, LATER_COLUMNS, OVERRIDABLE, STEPS, TABLES
 from nbtrain.record.shards import join_norms
 from nbtrain.record.table import Arrays
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_INTERNAL = ("nan_loss", "nan_grad_norm", "epoch_start")
+_INTERNAL = (
+    *("nan_loss", "nan_grad_norm", "epoch_start"),
+    *("padding_tokens", "inference_ms", "skipped_batches", "skipped_batches_ms"),
+)
 _WHERE_MEASURED = (*HOST_COLUMNS, "reserved_bytes", "alloc_retries")
 
 
@@ -36,10 +39,13 @@ def frame(record: Record, table: str) -> pd.DataFrame:
         unmeasured = [name for name in _WHERE_MEASURED if np.isnan(columns[name]).all()]
         for name in (*_INTERNAL, *unmeasured):
             del columns[name]
-        # The design's columns first, so that they stand in the same places on every device.
-        for name in [name for name in _WHERE_MEASURED if name in columns]:
+        # The oldest columns first, so that they keep their places on every device and in every version.
+        for name in [name for name in (*LATER_COLUMNS, *_WHERE_MEASURED) if name in columns]:
             columns[name] = columns.pop(name)
-        columns.update(_logged(ranks, [part["step"] for part in parts]))
+        logged = _logged(ranks, [part["step"] for part in parts])
+        for name in logged.keys() & columns.keys():
+            columns[f"measured/{name}"] = columns.pop(name)
+        columns.update(logged)
     result = pd.DataFrame(columns, copy=False)
     if table in ("steps", "grad_norms", "metrics") and any("sharded_optimizers" in r.state for r in ranks):
         join_norms(record, table, result)
@@ -82,7 +88,7 @@ def _mean(steps: NDArray[Any], at: NDArray[Any], values: NDArray[Any]) -> NDArra
 
 
 def _column_name(name: str, logged: Arrays) -> str:
-    if name != "rank" and (name not in STEPS or name in _INTERNAL):
+    if name != "rank" and (name not in STEPS or name in (*_INTERNAL, *LATER_COLUMNS)):
         return name
     name = f"logged/{name}"
     while name in logged:

@@ -10,7 +10,7 @@ from typing import Literal
 Kind = Literal["float", "int", "flag", "text", "bytes"]
 Columns = dict[str, Kind]
 
-PHASES = ("data", "forward", "backward", "optimizer", "comm", "eval", "overhead", "other")
+PHASES = ("data", "forward", "backward", "optimizer", "comm", "eval", "checkpoint", "overhead", "other")
 PHASE_COLUMNS = tuple(f"{phase}_ms" for phase in PHASES)
 HOST_COLUMNS = tuple(f"host_{column}" for column in ("step_ms", *PHASE_COLUMNS))
 
@@ -57,7 +57,20 @@ STEPS: Columns = {
     "epoch_start": "flag",
     # A deep dive slowed this step, so summaries leave it out.
     "instrumented": "flag",
+    # Passes over the training DataLoader that came before this step, in its stage.
+    "epoch": "float",
+    # In batches of token ids: the tokens that were trained on, and the padding beside them, given a mask.
+    **_floats("tokens", "padding_tokens"),
+    # It counts from 0, and rises when a new model and optimizer take over, as in a loop over folds.
+    "stage": "int",
+    # The part of `other_ms` in passes with no gradient that are not validation, such as rollouts.
+    "inference_ms": "float",
+    # Training batches that ran forward and were dropped before backward, and the time that they took.
+    **_floats("skipped_batches", "skipped_batches_ms"),
 }
+
+# Columns that a released version did not have. A user who logs one of these names keeps the column.
+LATER_COLUMNS = ("checkpoint_ms", "host_checkpoint_ms", "epoch", "tokens", "stage")
 
 TABLES: dict[str, Columns] = {
     "steps": STEPS,
@@ -81,6 +94,20 @@ TABLES: dict[str, Columns] = {
         "kind": "text",
         "thread": "text",
         **_floats("start_s", "host_ms", "device_ms"),
+    },
+    # Time that has a place in the source. Rows never overlap, and time with no row has no known place.
+    #   when      "before" the first step, in a "step", or "after" the last
+    #   step      its step. A pause always has its own; small, regular costs are summed over about a second
+    #             and listed under the last of those steps, except in the first 400 steps of a stage.
+    #   part      the phase that holds the time; outside the steps also "setup" or "teardown"
+    #   kind      "passes" with no gradient, a "save", one long "pause", or regular "code" between phases
+    #   location  "get_batch (cell 3, line 5)", or "cell 3, line 5" in the training loop's own function
+    #   count     how often it happened: validations, not their batches
+    "places": {
+        "step": "int",
+        **dict.fromkeys(("when", "part", "kind", "location", "code"), "text"),
+        "count": "int",
+        "ms": "float",
     },
     # The tables below are totals, replaced whole as the run goes.
     "regions": {

@@ -44,12 +44,22 @@ class LoaderInfo(TypedDict, total=False):
 
 class ModelInfo(TypedDict, total=False):
     name: str  # class name, under any DDP or compile wrapper
+    variable: str  # the user's own name for it
     parameters: int
     trainable: int
     dtype: str  # of the first parameter: "float32"
     autocast: str | None  # the autocast dtype at its first forward
     compiled: bool
     wrapper: str | None  # "DistributedDataParallel", "DataParallel", ...
+
+
+class OptimizerInfo(TypedDict, total=False):
+    name: str  # class name
+    variable: str  # the user's own name for it
+    stage: int
+    index: int  # 0 for the one whose values are `loss`, `grad_norm` and `lr`; 1 for `loss/1`, and so on
+    models: list[int]  # those that it trains, as positions in `RankState.models`
+    settings: dict[str, Any]  # of its first parameter group: lr, weight_decay, betas, fused, ...
 
 
 class ErrorInfo(TypedDict, total=False):
@@ -110,7 +120,8 @@ class RankState(TypedDict, total=False):
     clip_norm: float  # the threshold of the first optimizer's gradient clipping
     loaders: list[LoaderInfo]
     models: list[ModelInfo]
-    optimizers: list[str]  # class names
+    optimizers: list[str]  # class names, by index
+    optimizer_details: list[OptimizerInfo]  # in the order of their first updates
     sharded_optimizers: list[int]  # those whose gradient norms are estimates; see `record.shards`
     no_gradient: list[str]  # parameters that are being optimized, yet had no gradient or only zeros
     schedules: dict[str, list[list[float]]]  # name: [steps, values] of the whole planned curve

@@ -44,7 +44,7 @@ LIGHT = Theme(
     info="#0072b2",
     warning="#a86200",
     critical="#c62f2f",
-    phases=_phases("#e69f00 #56b4e9 #0072b2 #009e73 #d55e00 #cc79a7 #4b5563 #bcc3cc"),
+    phases=_phases("#e69f00 #56b4e9 #0072b2 #009e73 #d55e00 #cc79a7 #6b5bd2 #4b5563 #bcc3cc"),
     series=("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b5bd2", "#6f7b8a"),
 )
 DARK = Theme(
@@ -59,7 +59,7 @@ DARK = Theme(
     info="#5cb8f0",
     warning="#f0b23a",
     critical="#ff7570",
-    phases=_phases("#f0b23a #86cdf5 #2f86c9 #1db88c #e8742a #dd92bb #d5dae1 #5b6573"),
+    phases=_phases("#f0b23a #86cdf5 #2f86c9 #1db88c #e8742a #dd92bb #a497f5 #d5dae1 #5b6573"),
     series=("#5cb8f0", "#f0b23a", "#2fc79b", "#dd92bb", "#b5e0fa", "#f0803c", "#a398f5", "#a4aebb"),
 )
 

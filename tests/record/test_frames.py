@@ -25,9 +25,10 @@ def logged(record, *rows, rank=0):
 
 def test_steps_have_the_same_first_columns_on_every_device():
     always = [*DESIGNED.split(), "samples", "gc_ms", "compiles", "skipped", "instrumented"]
+    always += ["checkpoint_ms", "epoch", "tokens", "stage"]
     assert list(frame(Record(), "steps")) == always
     assert list(frame(make_record(5), "steps")) == [*always, "accuracy"]
-    host = [name for name in HOST_COLUMNS if name != "host_comm_ms"]
+    host = [name for name in HOST_COLUMNS if name not in ("host_comm_ms", "host_checkpoint_ms")]
     on_cuda = [*always, *host, "reserved_bytes", "alloc_retries", "accuracy"]
     assert list(frame(make_record(5, cuda=True), "steps")) == on_cuda
 
