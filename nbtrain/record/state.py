@@ -67,6 +67,8 @@ class ErrorInfo(TypedDict, total=False):
     message: str
     step: int | None
     phase: str
+    location: str  # of a job's rank: the user's line that it was at, as in "cell 3, line 7"
+    code: str  # that line
     out_of_memory: bool
     holders: list[dict[str, Any]]  # after running out of memory: name, kind, device, bytes
 

@@ -14,6 +14,7 @@ from nbtrain.errors import NbtrainWarning
 from nbtrain.record.files import PathLike, StorageError, as_path
 from nbtrain.record.liveness import STALE_S
 from nbtrain.record.reader import Follower
+from nbtrain.session.interrupts import REPORT_LIMIT_S, interrupts_postponed
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.units import format_ms
 from nbtrain.views.live.frontend import kernel_shell
@@ -83,6 +84,7 @@ class Following:
         last_end = max(state.get("started", 0) + state.get("wall_ms", 0) / 1000 for state in states)
         return time.time() - last_end > STALE_S
 
+    @interrupts_postponed(REPORT_LIMIT_S)
     def close(self) -> None:
         self._say(None)
         self.attempt("The report", self._view.close)

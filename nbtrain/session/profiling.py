@@ -27,6 +27,7 @@ from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.state import ErrorInfo, Meta
 from nbtrain.session import destinations
 from nbtrain.session.failure import describe_failure, status_after
+from nbtrain.session.interrupts import REPORT_LIMIT_S, SHUTDOWN_LIMIT_S, interrupts_postponed
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.session.termination import before_sigterm
 from nbtrain.views.live.view import Live, View, check_live, open_view
@@ -167,6 +168,7 @@ class _Session:
             self._parts = parts.pop_all()
         set_last_run(self.run)
 
+    @interrupts_postponed(SHUTDOWN_LIMIT_S)
     def close(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
             return
@@ -230,6 +232,7 @@ class _Session:
             self._recorder.on_tick.remove(self._refresh)
             self._rank.note(f"The live view was turned off after {error!r}.", warn=True)
 
+    @interrupts_postponed(REPORT_LIMIT_S)
     def _close_view(self) -> None:
         view, self._view = self._view, None
         try:
