@@ -1,4 +1,4 @@
-"""Releases the memory that old outputs, the last traceback and torch's caches hold."""
+"""Releases the memory that old outputs, tracebacks and torch's caches hold."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ import torch
 from nbtrain.devices.cuda import capturing, cards_in_use
 from nbtrain.errors import ArgumentError
 from nbtrain.memory import roots
+from nbtrain.memory.gc_pause import gc_paused
 from nbtrain.memory.holding import claim_variables
-from nbtrain.memory.reach import Claim, Held, Walk
+from nbtrain.memory.reach import Claim, StorageInfo, Walk
 from nbtrain.memory.status import MemoryStatus, memory_status
 from nbtrain.units import format_bytes, format_count
 
-_MOST_NAMES = 6
+MAX_NAMES = 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +28,7 @@ class Freed:
     """What `free_memory` gave back."""
 
     tensor_bytes: int  # of tensors that are gone now, on all devices
-    dropped: tuple[str, ...]  # the outputs, and the traceback, that were forgotten
+    dropped: tuple[str, ...]  # the outputs and tracebacks that were forgotten
     before: MemoryStatus
     after: MemoryStatus
 
@@ -42,8 +43,8 @@ class Freed:
 
     def __repr__(self) -> str:
         names = list(self.dropped)
-        if len(names) > _MOST_NAMES:
-            names[_MOST_NAMES - 1 :] = [format_count(len(names) - _MOST_NAMES + 1, "more output")]
+        if len(names) > MAX_NAMES:
+            names[MAX_NAMES - 1 :] = [format_count(len(names) - MAX_NAMES + 1, "other")]
         lines = [
             f"Freed {format_bytes(self.tensor_bytes)} of tensors."
             if self.tensor_bytes
@@ -59,7 +60,7 @@ class Freed:
 
 
 def free_memory() -> Freed:
-    """Forget the last traceback and the old outputs that hold tensors, then empty torch's caches.
+    """Forget failed cells' tracebacks and the old outputs that hold tensors, then empty torch's caches.
 
     No variable is deleted. `%debug` no longer works for the last error.
 
@@ -68,6 +69,7 @@ def free_memory() -> Freed:
     return free_in(roots.current_shell())
 
 
+@gc_paused()
 def free_in(shell: Any) -> Freed:
     if capturing():
         raise ArgumentError("memory cannot be freed during CUDA graph capture; call it after the capture")
@@ -83,7 +85,7 @@ def free_in(shell: Any) -> Freed:
     return Freed(on_host + max(allocated[0] - allocated[1], 0), dropped, before, after)
 
 
-def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
+def _drop(shell: Any) -> tuple[tuple[str, ...], list[StorageInfo]]:
     """The names dropped, and the host's storages that may go. Its own references end with this call."""
     walk = Walk(roots.barriers(shell))
     claim_variables(walk, roots.variables(roots.main_namespace(shell), shell).items())
@@ -99,8 +101,12 @@ def _drop(shell: Any) -> tuple[tuple[str, ...], list[Held]]:
     if errors := roots.last_errors(shell):
         releasing.append(walk.claim("the last traceback", errors))
         dropped.insert(0, "the last traceback")
+    for cell, error in roots.earlier_errors(shell):
+        releasing.append(walk.claim(cell, error))
+        if releasing[-1].storages:
+            dropped.append(f"the traceback of {cell}")
     roots.drop_last_error(shell)
-    # Earlier tracebacks and other garbage have no name, and what they hold is freed too.
+    # Other garbage has no name, and what it holds is freed too.
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
     releasing.append(walk.claim("garbage", tensors))
     return tuple(dropped), [held for claim in releasing for held in claim.storages if held.device == "cpu"]
@@ -110,9 +116,9 @@ def _empty_caches() -> None:
     # tiny-cuda-nn has a pool of its own. Importing it would start CUDA.
     if release := getattr(sys.modules.get("tinycudann"), "free_temporary_memory", None):
         release()
-    if cards := cards_in_use():
-        # This empties every card's cache, but could create a context on the current one.
-        with torch.cuda.device(cards[0]):
+    if gpus := cards_in_use():
+        # This empties every GPU's cache, but could create a context on the current one.
+        with torch.cuda.device(gpus[0]):
             torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()

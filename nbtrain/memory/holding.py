@@ -11,6 +11,7 @@ import torch
 
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.memory import roots
+from nbtrain.memory.gc_pause import gc_paused
 from nbtrain.memory.reach import Claim, Walk
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def holders(
 ) -> pd.DataFrame:
     """Who holds tensor memory, largest first: `name`, `kind`, `device`, `bytes` and `shared_with`.
 
-    It looks at the notebook's or the script's variables, old outputs and the last traceback, or else only at
-    `namespace`. Storage that several names share counts once, and `shared_with` lists the others.
+    It looks at the notebook's or the script's variables, old outputs and failed cells' tracebacks, or else
+    only at `namespace`. Storage that several names share counts once; `shared_with` lists the others.
 
     >>> nbtrain.holders(device="cuda").head()
     >>> nbtrain.holders(locals())
@@ -50,24 +51,30 @@ def holders(
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"bytes": "int64"})
 
 
+@gc_paused()
 def find_holders(
     shell: Any, namespace: Mapping[str, Any] | None = None, device: str | int | torch.device | None = None
 ) -> list[dict[str, Any]]:
     wanted = None if device is None else _device_name(device)
-    errors = roots.last_errors(shell) if namespace is None else []
     walk = Walk([*roots.barriers(shell), namespace])
     variables = roots.variables(roots.main_namespace(shell) if namespace is None else namespace, shell)
     claims = claim_variables(walk, variables.items())
     if namespace is None:
         claims += [("output", walk.claim(name, value)) for name, value in roots.outputs(shell).items()]
-        # The frames' variables are named one by one, and not after whatever refers to the error.
-        walk.bar(each.__traceback__ for error in errors for each in roots.error_chain(error))
-        for error in errors:
-            claims += [
-                ("traceback", claim) for _, claim in claim_variables(walk, roots.error_variables(error))
-            ]
-            claims.append(("traceback", walk.claim("the last error", error)))
+        claims += [("traceback", claim) for claim in _claim_errors(walk, shell)]
     return [row for row in _rows(claims) if wanted in (None, row["device"], row["device"].partition(":")[0])]
+
+
+def _claim_errors(walk: Walk, shell: Any) -> list[Claim]:
+    errors = [("", error) for error in roots.last_errors(shell)] + roots.earlier_errors(shell)
+    # The frames' variables are named one by one, and not after whatever refers to the error.
+    walk.exclude(each.__traceback__ for _, error in errors for each in roots.error_chain(error))
+    claims = []
+    for cell, error in errors:
+        variables = [(f"{name}, {cell}" if cell else name, v) for name, v in roots.error_variables(error)]
+        claims += [claim for _, claim in claim_variables(walk, variables)]
+        claims.append(walk.claim(f"the error of {cell}" if cell else "the last error", error))
+    return claims
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -92,11 +99,11 @@ def largest_holders(error: BaseException, limit: int = 8) -> list[dict[str, Any]
     named = [item for namespace in namespaces for item in roots.variables(namespace, shell).items()]
     claims = claim_variables(walk, named) + claim_variables(walk, roots.error_variables(error))
     claims += [("output", walk.claim(name, value)) for name, value in roots.outputs(shell).items()]
-    for earlier in roots.last_errors(shell):
+    for earlier in [*roots.last_errors(shell), *(each for _, each in roots.earlier_errors(shell))]:
         claims.append(("traceback", walk.claim("an earlier error's traceback", earlier)))
     rows = _rows(claims)
     if isinstance(error, torch.OutOfMemoryError):
-        # A large dataset on the host is not why the card is full.
+        # A large dataset on the host is not why the GPU is full.
         rows = [row for row in rows if row["device"] != "cpu"] or rows
     return [{column: row[column] for column in COLUMNS[:4]} for row in rows[:limit]]
 

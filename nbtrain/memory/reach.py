@@ -32,7 +32,7 @@ _SPARSE_PARTS = {
 
 
 @dataclass(frozen=True)
-class Held:
+class StorageInfo:
     """One storage, which this does not keep alive."""
 
     device: str
@@ -45,7 +45,7 @@ class Claim:
     """What one name holds that no earlier name does."""
 
     name: str
-    storages: list[Held] = field(default_factory=list)
+    storages: list[StorageInfo] = field(default_factory=list)
     # Later names that hold some of it too, so that deleting this one alone would not free it all.
     shared_with: dict[str, None] = field(default_factory=dict)
     shares: list[Claim] = field(default_factory=list)
@@ -62,9 +62,9 @@ class Walk:
         self._seen: dict[int, tuple[object, Claim | None]] = {}
         self._nodes: dict[int, object] = {}
         self._owners: dict[tuple[str, int], Claim] = {}
-        self.bar([*barriers, *namespaces])
+        self.exclude([*barriers, *namespaces])
 
-    def bar(self, barriers: Iterable[object]) -> None:
+    def exclude(self, barriers: Iterable[object]) -> None:
         """Never look inside these."""
         self._seen.update((id(barrier), (barrier, None)) for barrier in barriers)
 
@@ -120,7 +120,7 @@ class Walk:
             _share(self._owners[key], claim)
         else:
             self._owners[key] = claim
-            claim.storages.append(Held(str(device), storage.nbytes(), StorageWeakRef(storage)))
+            claim.storages.append(StorageInfo(str(device), storage.nbytes(), StorageWeakRef(storage)))
 
     def _graph_tensors(self, last: Any) -> Iterator[object]:
         """What autograd saved for a backward that has not run. It is read raw: unpacking could recompute."""

@@ -1,4 +1,4 @@
-"""The places from which a session holds memory: its variables, its old outputs and its last traceback.
+"""The roots from which a notebook holds memory: its variables, its old outputs and its errors.
 
 What IPython keeps, and where, is all in this file.
 """
@@ -6,6 +6,7 @@ What IPython keeps, and where, is all in this file.
 from __future__ import annotations
 
 import builtins
+import gc
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -88,6 +89,22 @@ def last_errors(shell: Any) -> list[BaseException]:
     result = getattr(shell, "last_execution_result", None)
     errors = [*(getattr(sys, name, None) for name in _LAST_ERROR), getattr(result, "error_in_exec", None)]
     return list({id(error): error for error in errors if isinstance(error, BaseException)}.values())
+
+
+def earlier_errors(shell: Any) -> list[tuple[str, BaseException]]:
+    """Earlier cells, each with its error. A reference cycle keeps these until a full garbage collection."""
+    if shell is None:
+        return []
+    result_type = sys.modules["IPython.core.interactiveshell"].ExecutionResult
+    last = last_errors(shell)
+    return [
+        (f"cell {result.execution_count}" if result.execution_count else "an earlier cell", error)
+        for result in gc.get_objects()
+        if type(result) is result_type and (error := result.error_in_exec) is not None
+        if not any(error is known for known in last)
+        # A process may have several shells.
+        if any(frame.f_globals is shell.user_global_ns for frame, _ in traceback.walk_tb(error.__traceback__))
+    ]
 
 
 def drop_last_error(shell: Any) -> None:

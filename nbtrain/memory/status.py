@@ -53,7 +53,7 @@ def memory_status() -> MemoryStatus:
     >>> status = nbtrain.memory_status()
     >>> status.rss_bytes, status.devices["cuda:0"].free_bytes
     """
-    devices = [_card_memory(index) for index in cards_in_use()]
+    devices = [_gpu_memory(index) for index in cards_in_use()]
     if mps_in_use():
         allocated, reserved = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
         devices.append(DeviceMemory("mps", allocated, reserved, None, torch.mps.recommended_max_memory()))
@@ -62,7 +62,7 @@ def memory_status() -> MemoryStatus:
     return MemoryStatus(rss, available, total, {memory.device: memory for memory in devices})
 
 
-def _card_memory(index: int) -> DeviceMemory:
+def _gpu_memory(index: int) -> DeviceMemory:
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     return DeviceMemory(
         device=f"cuda:{index}",

@@ -6,6 +6,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import nbtrain
+from nbtrain.memory import roots
 
 SETUP = """
 import torch, weakref
@@ -110,3 +111,27 @@ def test_a_cards_cache_goes_back_to_the_driver(card, shell, capsys):
 def test_wrong_flags_are_a_usage_error(shell, magic, line):
     with pytest.raises(UsageError):
         shell.run_line_magic(magic, line)
+
+
+def test_earlier_errors_are_listed_and_counted_even_if_a_collection_is_due(shell, capsys, monkeypatch):
+    def barriers_with_a_collection(shell, barriers=roots.barriers):
+        if gc.isenabled():
+            gc.collect()
+        return barriers(shell)
+
+    cells(shell)
+    monkeypatch.setattr(roots, "barriers", barriers_with_a_collection)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(10**9)
+    try:
+        shell.run_cell("fail()", store_history=True)
+        shell.run_cell("1 / 0", store_history=True)
+        shell.run_cell("%gpumem\n%gpufree")
+    finally:
+        gc.set_threshold(*thresholds)
+
+    shown = capsys.readouterr().out
+    assert "200 MB  activations in fail(), cell 2  traceback" in shown
+    assert "%gpufree would release 200 MB" in shown
+    assert "Freed 200 MB of tensors. Dropped the last traceback, the traceback of cell 2." in shown
+    assert (shell.user_ns["living"](), gc.isenabled()) == ([], True)
