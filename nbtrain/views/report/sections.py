@@ -52,6 +52,7 @@ SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
     context.config,
     context.environment,
 )
+_DIVES = (lines.lines, modules.modules, modules.peak, operators.operators, dives.syncs)
 
 _TONES: dict[str, Tone] = {"finished": "good", "running": "info", "failed": "critical"}
 
@@ -61,7 +62,7 @@ def build_report(record: Record) -> Report:
     sections = []
     for build in SECTIONS:
         try:
-            section = build(subject)
+            section = build(subject.for_dives if build in _DIVES else subject)
         except Exception as error:
             section = Section("", [Prose(left_out(build.__name__.replace("_", " "), error))])
         if section is not None:

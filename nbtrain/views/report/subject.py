@@ -12,12 +12,12 @@ from nbtrain.views.report.wording import clip
 
 
 class Subject:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, rank: RankRecord | None = None) -> None:
         self.record = record
         self.ranks = list(record.ranks)
-        # The rank that is shown in detail: the first that has steps.
+        # The rank that is shown in detail: by default, the first that has steps.
         first = self.ranks[0] if self.ranks else RankRecord()
-        self.rank = next((rank for rank in self.ranks if len(rank["steps"])), first)
+        self.rank = rank or next((each for each in self.ranks if len(each["steps"])), first)
         self.state = self.rank.state
 
     @cached_property
@@ -32,6 +32,18 @@ class Subject:
     @cached_property
     def findings(self) -> list[Finding]:
         return find(self.record)
+
+    @cached_property
+    def for_dives(self) -> Subject:
+        """The same run, with the rank in detail that the findings name. Its peers only show their wait."""
+        with_dives = {rank.rank: rank for rank in self.ranks if rank.state.get("dives")}
+        if len(self.ranks) < 2 or not with_dives:
+            return self
+        # A straggler comes first, since what the other ranks' findings describe is its effect.
+        findings = sorted(self.findings, key=lambda finding: finding.kind != "straggler")
+        named = (finding.rank for finding in findings)
+        rank = next((with_dives[number] for number in named if number in with_dives), self.rank)
+        return self if rank is self.rank else Subject(self.record, rank)
 
     @property
     def which(self) -> str:

@@ -28,6 +28,7 @@ from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, clip_lines, format_large, format_named, format_share, joined
 
 _ERRORS, _HOLDERS, _FINDINGS, _NOTES = 3, 8, 12, 12
+_PLACES = 8
 
 
 def ending(subject: Subject) -> Section | None:
@@ -52,10 +53,8 @@ def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
     state = ranks[0].state
     error = state.get("error") or ErrorInfo()
     who = name_ranks([rank.rank for rank in ranks]).capitalize() if len(subject.ranks) > 1 else "The run"
-    where = "" if error.get("step") is None else f" in step {error['step']:,}"
-    if phase := error.get("phase"):
-        where += ", between phases" if phase == "other" else f", during {clip(phase)}"
-        where = where.removeprefix(",")
+    moments = {_moment(rank.state.get("error") or ErrorInfo()) for rank in ranks}
+    where = moments.pop() if len(moments) == 1 else ""
     text = ": ".join(str(part) for part in (error.get("type"), error.get("message")) if part)
     quoted = clip_lines(text, 8, 1000)
     if state["status"] == "incomplete":
@@ -63,9 +62,11 @@ def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
         return [Callout("warning", "incomplete", message, "The figures cover what was saved.", quoted=quoted)]
     if state["status"] == "interrupted":
         message = f"{who} {'were' if len(ranks) > 1 else 'was'} interrupted{where}."
-        return [Callout("info", "interrupted", message, quoted="" if text == "KeyboardInterrupt" else quoted)]
+        quoted = "" if text == "KeyboardInterrupt" else quoted
+        return [Callout("info", "interrupted", message, quoted=quoted), *_places(ranks, said=bool(where))]
     if not error.get("out_of_memory"):
-        return [Callout("critical", "failed", f"{who} failed{where}.", quoted=quoted)]
+        callout = Callout("critical", "failed", f"{who} failed{where}.", quoted=quoted)
+        return [callout, *_places(ranks, said=bool(where))]
     callout = Callout("critical", "out of memory", f"{who} ran out of memory{where}.", quoted=quoted)
     if finding := _about_the_crash(subject):
         callout = replace(_callout(finding), message=callout.message, quoted=quoted)
@@ -81,6 +82,32 @@ def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
     ]
     columns = [Column("Largest holders", True), Column("Kind", True), Column("Device", True), Column("Size")]
     return [callout, Grid(columns, rows)] if rows else [callout]
+
+
+def _moment(error: ErrorInfo) -> str:
+    """For example " in step 5, during comm"."""
+    step = "" if error.get("step") is None else f" in step {error['step']:,}"
+    if not (phase := error.get("phase")):
+        return step
+    return (step + (", between phases" if phase == "other" else f", during {clip(phase)}")).removeprefix(",")
+
+
+def _places(ranks: list[RankRecord], *, said: bool) -> list[Block]:
+    """Where each rank was, unless the step and phase have been `said` and no line is known."""
+    places: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for rank in ranks:
+        error = rank.state.get("error") or ErrorInfo()
+        line = clip(error.get("location", ""), 50), clip(error.get("code", ""), 70)
+        places[(_moment(error).strip(), *line)].append(rank.rank)
+    if not any(location or (moment and not said) for moment, location, _ in places):
+        return []
+    # The odd one out comes first, since the others are most likely waiting for it.
+    order = sorted(places, key=lambda place: (len(places[place]), place[0].endswith("comm")))
+    rows: list[list[Cell]] = [
+        [name_ranks(places[place]), place[0], place[1], Code(place[2])] for place in order[:_PLACES]
+    ]
+    more = f"{len(order) - _PLACES:,} more are in job.stacks()." if len(order) > _PLACES else ""
+    return [Grid([Column(title, True) for title in ("Rank", "When", "Where", "Code")], rows, more)]
 
 
 def _about_the_crash(subject: Subject) -> Finding | None:
