@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import keyword
 import re
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 from IPython.core.error import UsageError
 
+_Magic = TypeVar("_Magic", bound=Callable[..., Any])
+
 _WORD = re.compile(r"""\s*((?:[^\s"']|"[^"]*"|'[^']*')+)""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_HELP_WITHOUT_A_BODY = re.compile(
+    r"(get_ipython\(\)\.run_cell_magic\('(\w+)', '(?:.* )?(?:-h|--help)\s*', )''\)\s*"
+)
 
 
 def variable_name(text: str) -> str:
@@ -19,12 +26,50 @@ def variable_name(text: str) -> str:
     return text
 
 
+def device_name(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+class HelpRequested(UsageError):
+    """Ends a magic that was given `--help`. Its message is the help."""
+
+
+def prints_help(magic: _Magic) -> _Magic:
+    """Decorates a magic's method, so that `--help` prints its flags and is no error."""
+
+    @functools.wraps(magic)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return magic(*args, **kwargs)
+        except HelpRequested as request:
+            print(request)
+            return None
+
+    return cast(_Magic, wrapper)
+
+
 class Flags(argparse.ArgumentParser):
-    def __init__(self, magic: str) -> None:
-        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+    def __init__(self, magic: str, description: str | None = None) -> None:
+        super().__init__(prog=magic, description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+    def print_help(self, file: object = None) -> NoReturn:
+        raise HelpRequested(self.format_help().strip())
+
+    def parse_words(self, words: Sequence[str]) -> argparse.Namespace:
+        """Flags and positional arguments, in any order."""
+        long_flags = {name for action in self._actions for name in action.option_strings if name[1] == "-"}
+        for word in words:
+            # argparse would read `-ops` as `-o ps`.
+            name = word.partition("=")[0]
+            if f"-{name}" in long_flags:
+                self.error(f"{name} needs two dashes: write -{word}")
+        if {"-h", "--help"} & set(words):
+            self.print_help()
+        return self.parse_args(words)
 
     def split(self, line: str) -> tuple[argparse.Namespace, str]:
         """The flags at the start of the line, and the rest of it. `--` ends the flags."""
@@ -40,4 +85,33 @@ class Flags(argparse.ArgumentParser):
             # Not shlex, which would eat the backslashes of a Windows path.
             words.append(_QUOTED.sub(lambda quoted: quoted[1] or quoted[2] or "", match[1]))
             is_value = not is_value and match[1] in takes_value
-        return self.parse_args(words), line[at:].strip()
+        return self.parse_words(words), line[at:].strip()
+
+    def check_folders(self, flags: argparse.Namespace) -> None:
+        """IPython leaves `{name}` and `$name` as they are when the variable does not exist."""
+        for folder in (vars(flags).get("save"), vars(flags).get("tensorboard")):
+            if folder and re.search(r"\{.*\}|\$\w", folder):
+                self.error(f"{folder} could not be filled in; define its variable in an earlier cell")
+
+
+class _AllowHelpWithoutABody:
+    """An input transformer. IPython refuses a cell magic with no body, before the magic sees `--help`."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        match = _HELP_WITHOUT_A_BODY.fullmatch(lines[0]) if len(lines) == 1 else None
+        magic = match and self._shell.find_cell_magic(match[2])
+        if match and getattr(magic, "__module__", "").startswith("nbtrain."):
+            return [f"{match[1]}' ')\n"]
+        return lines
+
+
+def register(shell: Any) -> None:
+    transformers = shell.input_transformers_post
+    # By name, since `%reload_ext` may have made a new class.
+    transformers[:] = [
+        each for each in transformers if type(each).__name__ != _AllowHelpWithoutABody.__name__
+    ]
+    transformers.append(_AllowHelpWithoutABody(shell))

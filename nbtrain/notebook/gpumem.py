@@ -8,7 +8,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from nbtrain.errors import ArgumentError
-from nbtrain.notebook.flags import Flags
+from nbtrain.memory.gc_pause import gc_paused
+from nbtrain.notebook.flags import Flags, device_name, prints_help
 from nbtrain.units import format_bytes, format_count
 
 _ROWS = 15
@@ -18,6 +19,8 @@ _NAME_WIDTH = 40
 @magics_class
 class MemoryMagics(Magics):
     @line_magic
+    @prints_help
+    @gc_paused()
     def gpumem(self, line: str) -> None:
         """Show which variables, old outputs and tracebacks hold tensor memory, largest first.
 
@@ -28,9 +31,9 @@ class MemoryMagics(Magics):
         from nbtrain.memory.holding import find_holders
         from nbtrain.memory.status import memory_status
 
-        flags = Flags("%gpumem")
-        flags.add_argument("-n", "--rows", type=int, default=_ROWS)
-        flags.add_argument("-d", "--device", type=lambda text: int(text) if text.isdecimal() else text)
+        flags = Flags("%gpumem", "Show what holds tensor memory, largest first.")
+        flags.add_argument("-n", "--rows", type=int, default=_ROWS, help="how many holders to show")
+        flags.add_argument("-d", "--device", type=device_name, help="only this one, such as cuda or cpu")
         options, rest = flags.split(line)
         if rest and not rest.startswith("#"):
             flags.error(f"{rest!r} is not a flag")
@@ -55,8 +58,10 @@ class MemoryMagics(Magics):
         print("\n".join(lines))
 
     @line_magic
+    @prints_help
+    @gc_paused()
     def gpufree(self, line: str) -> None:
-        """Release what old outputs and the last traceback hold, and empty torch's caches.
+        """Release what old outputs and tracebacks hold, and empty torch's caches.
 
         Usage: %gpufree
 
@@ -64,7 +69,8 @@ class MemoryMagics(Magics):
         """
         from nbtrain.memory.freeing import free_in
 
-        if given := line.partition("#")[0].strip():
+        flags = Flags("%gpufree", "Release what old outputs and tracebacks hold, and empty torch's caches.")
+        if given := flags.split(line)[1].partition("#")[0].strip():
             raise UsageError(f"%gpufree takes no arguments, but got {given!r}; use `del` to drop a variable")
         print(free_in(self.shell))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import re
 import textwrap
 from typing import Any
 
@@ -13,12 +12,12 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 
 from nbtrain.errors import NbtrainError
 from nbtrain.notebook.cells import AwaitCellMagic, Cell
-from nbtrain.notebook.flags import Flags, variable_name
+from nbtrain.notebook.flags import Flags, prints_help, variable_name
 from nbtrain.session.flags import add_profile_flags, profile_arguments
 
 
 def _parser() -> Flags:
-    parser = Flags("%%gputime")
+    parser = Flags("%%gputime", "Run the code once, and show where its time and memory go.")
     parser.add_argument("-o", dest="output", type=variable_name, metavar="NAME", help="store the Run")
     parser.add_argument("--config", metavar="EXPR", help="a variable that holds the hyperparameters")
     add_profile_flags(parser)
@@ -41,18 +40,14 @@ def _flags_only(shell: Any, line: str) -> argparse.Namespace:
     flags, rest = parser.split(shell.var_expand(line))
     if rest and not rest.startswith("#"):
         parser.error(f"{rest!r} is not a flag; put code on the next line, and a name after --name")
-    for folder in (vars(flags).get("save"), vars(flags).get("tensorboard")):
-        if folder and re.search(r"\{.*\}|\$\w", folder):
-            parser.error(f"{folder} could not be filled in; define its variable in an earlier cell")
+    parser.check_folders(flags)
     return flags
 
 
-def profile_options(line: str) -> dict[str, Any]:
-    """The arguments of `profile` that the flags after `%%gputime` set."""
-    from IPython import get_ipython
-
-    shell: Any = get_ipython()
-    return _arguments(_flags_only(shell, line), shell.user_ns)
+def profile_options(shell: Any, line: str) -> tuple[dict[str, Any], str | None]:
+    """The arguments of `profile` that the flags after `%%gputime` set, and the name after `-o`."""
+    flags = _flags_only(shell, line)
+    return _arguments(flags, shell.user_ns), flags.output
 
 
 @magics_class
@@ -62,6 +57,7 @@ class GpuTimeMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @prints_help
     def gputime(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         """Run the code once, and show where its time and memory go.
 

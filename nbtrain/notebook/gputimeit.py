@@ -16,7 +16,7 @@ from IPython.display import display
 
 from nbtrain.errors import ArgumentError
 from nbtrain.notebook.cells import cell_number
-from nbtrain.notebook.flags import Flags, variable_name
+from nbtrain.notebook.flags import Flags, device_name, prints_help, variable_name
 
 
 @magics_class
@@ -24,6 +24,7 @@ class BenchMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @prints_help
     def gputimeit(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> None:
         """Time a statement or a cell over many calls, as %timeit does, but waiting for the GPU.
 
@@ -67,7 +68,7 @@ class BenchMagics(Magics):
 
 
 def _flags(magic: str) -> Flags:
-    def from_(least: int) -> Callable[[str], int]:
+    def at_least(least: int) -> Callable[[str], int]:
         def count(text: str) -> int:
             if not text.isdecimal() or int(text) < least:
                 raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
@@ -75,13 +76,14 @@ def _flags(magic: str) -> Flags:
 
         return count
 
-    flags = Flags(magic)
-    flags.add_argument("-r", "--repeat", type=from_(1), metavar="N")
-    flags.add_argument("-n", "--number", type=from_(1), metavar="N")
-    flags.add_argument("-w", "--warmup", type=from_(0), metavar="N")
-    flags.add_argument("-d", "--device", type=lambda text: int(text) if text.isdecimal() else text)
-    flags.add_argument("-o", "--output", type=variable_name, metavar="NAME")
-    flags.add_argument("-q", "--quiet", action="store_true")
+    flags = Flags(magic, "Time a statement or a cell over many calls, waiting for the GPU.")
+    add = flags.add_argument
+    add("-r", "--repeat", type=at_least(1), metavar="N", help="timed calls; by default, half a second's")
+    add("-n", "--number", type=at_least(1), metavar="N", help="the same; with -r, the two are multiplied")
+    add("-w", "--warmup", type=at_least(0), metavar="N", help="untimed calls after the first")
+    add("-d", "--device", type=device_name, help="by default, the one that the code keeps busy")
+    add("-o", "--output", type=variable_name, metavar="NAME", help="store the Benchmark")
+    add("-q", "--quiet", action="store_true", help="show nothing")
     return flags
 
 

@@ -13,21 +13,22 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from nbtrain.errors import NbtrainError
 from nbtrain.notebook.cells import Cell
-from nbtrain.notebook.flags import Flags, variable_name
+from nbtrain.notebook.flags import Flags, prints_help, variable_name
 from nbtrain.notebook.gputime import profile_options
 from nbtrain.session.flags import add_profile_flags, profile_arguments
 
 _GPUTIME_LINE = re.compile(r"(\s*)(%%gputime(?:[ \t]+(.*))?)$", re.MULTILINE)
 # These flags of `%%gputime` are about the whole job; the others are about each rank's profile.
-_OF_THE_JOB = ("device", "save", "live", "report")
+_JOB_OPTIONS = ("device", "save", "live", "report")
 
 
 def _variable_names(text: str) -> list[str]:
-    return [variable_name(name) for name in text.split(",") if name]
+    # A number is N, which argparse takes for one more name when it comes after `--pull`.
+    return [text] if text.isdecimal() else [variable_name(name) for name in text.split(",") if name]
 
 
 def _parser() -> Flags:
-    parser = Flags("%%ranks")
+    parser = Flags("%%ranks", "Run the cell on N processes that form a process group, and profile each.")
     add = parser.add_argument
     add("nprocs", nargs="?", type=int, metavar="N", help="how many ranks; by default, one for each GPU")
     add("-o", dest="output", type=variable_name, metavar="NAME", help="store the Job")
@@ -40,7 +41,7 @@ def _parser() -> Flags:
         metavar="NAME",
         help="bring rank 0's variable back",
     )
-    add("--backend", help="nccl or gloo; by default, nccl when each rank has a card")
+    add("--backend", help="nccl or gloo; by default, nccl when each rank has a GPU")
     add("--timeout", type=float, metavar="SECONDS", help="stop the job then, and show where it was")
     add("--no-wait", dest="wait", action="store_false", help="leave the notebook usable while it trains")
     add("--no-init-group", dest="init_group", action="store_false", help="start no process group")
@@ -49,12 +50,31 @@ def _parser() -> Flags:
     return parser
 
 
+def _parse(line: str) -> argparse.Namespace:
+    parser = _parser()
+    try:
+        flags = parser.parse_words(shlex.split(line, comments=True))
+    except ValueError as error:
+        parser.error(str(error))
+    parser.check_folders(flags)
+    words = [word for group in flags.pull for word in group]
+    flags.pull = [word for word in words if not word.isdecimal()]
+    if words and not flags.pull:
+        parser.error("--pull needs the name of a variable")
+    for number in filter(str.isdecimal, words):
+        if flags.nprocs is not None:
+            parser.error(f"the number of ranks is given twice, as {flags.nprocs} and {number}; keep one")
+        flags.nprocs = int(number)
+    return flags
+
+
 @magics_class
 class RankMagics(Magics):
     shell: Any
 
     @no_var_expand
     @cell_magic
+    @prints_help
     def ranks(self, line: str, cell: str) -> Any:
         """Run the cell on N processes that form a process group, and profile each.
 
@@ -65,15 +85,11 @@ class RankMagics(Magics):
         ...
         """
         __tracebackhide__ = True
-        parser, namespace = _parser(), self.shell.user_ns
-        try:
-            flags = parser.parse_intermixed_args(shlex.split(self.shell.var_expand(line), comments=True))
-        except ValueError as error:
-            parser.error(str(error))
+        flags, namespace = _parse(self.shell.var_expand(line)), self.shell.user_ns
         options, run_name = profile_arguments(flags), None
         if match := _GPUTIME_LINE.match(cell):
-            options |= profile_options(match[3] or "")
-            run_name = _output_name(match[3] or "")
+            from_gputime, run_name = profile_options(self.shell, match[3] or "")
+            options |= from_gputime
             cell = f"{match[1]}# {match[2]}{cell[match.end() :]}"
         code = Cell(self.shell, cell, header=f"%%ranks {line}")
         if code.awaits:
@@ -96,9 +112,7 @@ class RankMagics(Magics):
         from nbtrain.jobs.launch import start_job
 
         namespace = self.shell.user_ns
-        task = cell_task(
-            code.tree, code.filename, namespace, [name for names in flags.pull for name in names]
-        )
+        task = cell_task(code.tree, code.filename, namespace, flags.pull)
         named = flags.engine in ("torchrun", "slurm", "local")
         return start_job(
             task,
@@ -108,16 +122,11 @@ class RankMagics(Magics):
             wait=flags.wait,
             init_group=flags.init_group,
             engine=flags.engine if named else namespace.get(flags.engine, flags.engine),
-            profile={name: value for name, value in options.items() if name not in _OF_THE_JOB},
+            profile={name: value for name, value in options.items() if name not in _JOB_OPTIONS},
             namespace=namespace,
             notes=task.what_stays(),
-            **{name: value for name, value in options.items() if name in _OF_THE_JOB},
+            **{name: value for name, value in options.items() if name in _JOB_OPTIONS},
         )
-
-
-def _output_name(gputime_line: str) -> str | None:
-    match = re.search(r"(?:^|\s)-o[\s=]*(\w+)", gputime_line.partition(" #")[0])
-    return match[1] if match else None
 
 
 def register(shell: Any) -> None:
