@@ -11,11 +11,12 @@ import torch
 
 from nbtrain.devices.machine import host_name, processor_name, usable_cores, usable_memory
 from nbtrain.record.redaction import redact
+from nbtrain.record.secrets import is_secret, remember
 from nbtrain.version import __version__
 
 __all__ = ["environment", "redact", "usable_cores"]
 
-# Only variables that bear on speed are looked at; the rest never leave the process.
+# Only variables that bear on speed are recorded; the rest never leave the process.
 _PREFIXES = ("CUDA_", "CUBLAS_", "CUDNN_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "MKL_", "MALLOC_")
 _NAMES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NVIDIA_TF32_OVERRIDE", "OPENBLAS_NUM_THREADS"}
@@ -25,6 +26,10 @@ _NAMES = frozenset(
 
 def environment() -> dict[str, Any]:
     """A JSON-safe description of this process. It never starts CUDA."""
+    for name, value in os.environ.copy().items():
+        # The run's errors and source lines may quote these.
+        if is_secret(name, value):
+            remember(value)
     variables = {
         name: os.environ[name] for name in sorted(os.environ) if name in _NAMES or name.startswith(_PREFIXES)
     }
@@ -49,11 +54,11 @@ def environment() -> dict[str, Any]:
 
 
 def _devices() -> list[str]:
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if torch.cuda.is_initialized():
-        # Asking for a card's name any earlier would start CUDA.
-        cards = [f"{card} ({torch.cuda.get_device_properties(at).name})" for at, card in enumerate(cards)]
-    return ["cpu", *cards, *(["mps"] if torch.backends.mps.is_available() else [])]
+        # Asking for a GPU's name any earlier would start CUDA.
+        gpus = [f"{gpu} ({torch.cuda.get_device_properties(at).name})" for at, gpu in enumerate(gpus)]
+    return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
 def _matmul_precision() -> str:

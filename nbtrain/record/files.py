@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainError
+from nbtrain.record.secrets import redact_text
 
 PathLike = str | os.PathLike[str]
 
@@ -99,20 +100,24 @@ def exporting(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def encode_json(value: Any) -> bytes:
-    """JSON of data that another thread may be changing. What JSON cannot hold becomes its ``str``."""
-    for _ in range(10):
-        # A dictionary changed size under us.
-        with suppress(RuntimeError):
-            return _encode(value)
-    return _encode(value)
+    """JSON of data that another thread may be changing, with no secret in its text."""
+    return json.dumps(_snapshot(value), separators=(",", ":")).encode()
 
 
-def _encode(value: Any) -> bytes:
-    return json.dumps(value, default=_plain, skipkeys=True, separators=(",", ":")).encode()
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+def _snapshot(value: Any) -> Any:
+    """A deep copy. Each container is copied in one call, during which no other thread can change it."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, dict):
+        return {
+            _snapshot(key): _snapshot(item) for key, item in value.copy().items() if type(key) is not tuple
+        }
+    if isinstance(value, list | tuple):
+        return list(map(_snapshot, tuple(value)))
+    if isinstance(value, np.generic | np.ndarray):
+        return _snapshot(value.tolist())
+    # Rows of open steps, and a launcher's word on a rank, get here without passing through a record.
+    return redact_text(value if isinstance(value, str) else str(value))
 
 
 def decode_object(data: bytes) -> dict[str, Any] | None:

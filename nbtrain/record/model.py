@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.errors import NbtrainWarning
+from nbtrain.record.redaction import RedactedDict
 from nbtrain.record.schema import TABLES
+from nbtrain.record.secrets import redact_text
 from nbtrain.record.state import Meta, RankState, Status
 from nbtrain.record.table import Table
 
@@ -21,8 +23,19 @@ def _empty_tables() -> dict[str, Table]:
     return {name: Table(columns) for name, columns in TABLES.items()}
 
 
+class _Redacting:
+    """Keeps `state` and `meta` in dicts that give out no secret, however they were assigned."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, RedactedDict(value) if name in ("state", "meta") else value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
 @dataclass(eq=False)
-class RankRecord:
+class RankRecord(_Redacting):
     """One process's tables and facts: ``rank["steps"].columns()``, ``rank.state.get("device")``."""
 
     rank: int = 0
@@ -39,7 +52,7 @@ class RankRecord:
 
     def note(self, message: str, *, warn: bool = False) -> None:
         """Say once in the run, and optionally in a warning, that something is missing."""
-        notes = self.state.setdefault("notes", [])
+        message, notes = redact_text(message), self.state.setdefault("notes", [])
         if message not in notes:
             notes.append(message)
             if warn:
@@ -47,7 +60,7 @@ class RankRecord:
 
 
 @dataclass(eq=False)
-class Record:
+class Record(_Redacting):
     """A whole run. `ranks` is ordered by rank, and is empty while no process of a job has reported."""
 
     meta: Meta = field(default_factory=Meta)

@@ -1,4 +1,9 @@
-"""Makes plain JSON of a user's settings, with tokens and passwords taken out."""
+"""Takes secrets out of everything that a run holds. `secrets` decides what is one.
+
+Every report, export and saved file is made from a record, and a record gives out text in two ways only: from
+a `Table`, which passes its columns through `redact_column`, and from a `RedactedDict`. So code that adds
+a table, a column or a key of the state has nothing to do about secrets.
+"""
 
 from __future__ import annotations
 
@@ -8,65 +13,86 @@ import enum
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-HIDDEN = "<redacted>"
-_MAX_DEPTH = 20
+from nbtrain.record.secrets import HIDDEN, is_secret, redact_text, remember
 
-# Anywhere in a name.
-_SECRET_PARTS = re.compile(r"passw|passphrase|secret|credential|apikey|accesskey|privatekey|authoriz|webhook")
-# As a name's last word, so that `hf_token` is a secret, while `tokenizer` and `max_tokens` are not.
-_SECRET_WORDS = frozenset(
-    {
-        "token",
-        "key",
-        "pass",
-        "pwd",
-        "pw",
-        "auth",
-        "cookie",
-        "cookies",
-        "dsn",
-        "pat",
-        "sig",
-        "signature",
-        "jwt",
-    }
-)
-# Before "token" or "key", these words mean a vocabulary or a dictionary.
-_HARMLESS = frozenset(
-    {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "per", "start", "end", "stop", "special", "class"}
-    | {"text", "label", "input", "target", "image", "metric", "sort", "monitor", "forward", "backward"}
-    | {"dict"}
-)
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
-_USER_INFO = re.compile(r"(?<=://)[^\s/]*@|(?<=://)[^\s/:@]*:(?!//|\d+(?:[/?#\s]|$))\S{0,1024}@")
-_WEBHOOK = re.compile(r"(hooks\.slack\.com/|/webhooks?/)\S+")
-_SCHEME = re.compile(r"""(?i)\b(Bearer\s+|Authorization["']?\s*[:=]\s*["']?\w+\s+)[\w.~+/=-]+""")
-# `name=`, `"name": ` or `--name `; the value is matched apart, so that a harmless pair hides no other.
-_NAME = re.compile(r"""(?<![\w.-])(?:([\w.-]+)["']?\s*[=:]\s*|(--[\w.-]+)\s+(?!-))""")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&]+""")
-_KNOWN_TOKENS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}|sk-[\w-]{20,}"
-    r"|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
-    r"|(?s:-----BEGIN [A-Z ]*PRIVATE KEY-----.*)"
-)
+MAX_DEPTH = 20
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+def redact_column(values: Any) -> Any:
+    """A column of text or bytes without secrets. Each distinct value is looked at once."""
+    changed = {value: clean for value in set(values) if (clean := _redact_cell(value)) is not value}
+    return [changed.get(value, value) for value in values] if changed else values
+
+
+def _redact_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return redact_text(value)
+    if isinstance(value, bytes):
+        # Logged text is stored as bytes, beside images and sounds.
+        with suppress(UnicodeDecodeError):
+            text = value.decode()
+            return value if (clean := redact_text(text)) is text else clean.encode()
+    return value
+
+
+class RedactedDict(dict[str, Any]):
+    """A dict that takes the secrets out of a value when it is read. Writing costs what it does in any dict.
+
+    Reading is the only safe moment, because probes keep the lists and dicts that they store here, and go on
+    changing them. For the same reason those are cleaned in place, not copied.
+    """
+
+    def __getitem__(self, key: str) -> Any:
+        return _redact_in_place(super().__getitem__(key), key)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        value = super().get(key, default)
+        return value if value is default else _redact_in_place(value, key)
+
+    def __iter__(self) -> Iterator[str]:
+        # With an `__iter__` of its own, `dict(x)`, `{**x}` and `x.copy()` go through `__getitem__`.
+        return iter(list(self.keys()))
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def _redact_in_place(value: Any, name: Any, depth: int = 0) -> Any:
+    """Another thread may be adding to `value`, so this loops over copies, and writes only what changes."""
+    if isinstance(value, str):
+        return HIDDEN if isinstance(name, str) and is_secret(name, value) else redact_text(value)
+    if not isinstance(value, dict | list | tuple) or depth > MAX_DEPTH:
+        return value
+    if isinstance(value, dict):
+        for key, item in value.copy().items():
+            clean = _redact_in_place(item, key, depth + 1)
+            clean_key = redact_text(key) if isinstance(key, str) else key
+            if clean_key is not key:
+                value.pop(key, None)
+            if clean_key is not key or clean is not item:
+                value[clean_key] = clean
+    elif not _NUMBERS.issuperset(map(type, value)):
+        for index, item in enumerate(tuple(value)):
+            if (clean := _redact_in_place(item, name, depth + 1)) is not item:
+                value = list(value) if isinstance(value, tuple) else value
+                value[index] = clean
+    return value
 
 
 def redact(value: Any) -> Any:
-    """A JSON-safe copy with secrets removed: ``{"token": "x"}`` becomes ``{"token": "<redacted>"}``."""
+    """A JSON-safe copy of the user's settings: ``{"token": "x"}`` becomes ``{"token": "<redacted>"}``."""
     return _plain(value, ())
-
-
-def is_secret_name(name: str) -> bool:
-    words = [word.lower() for word in _WORD.findall(name)]
-    if not words or words[:1] == ["no"]:
-        return False
-    if _SECRET_PARTS.search("".join(words)):
-        return True
-    last = words[-1] in _SECRET_WORDS or words[-1].endswith("token")
-    return last and not (len(words) > 1 and words[-2] in _HARMLESS)
 
 
 def _plain(value: Any, above: tuple[int, ...]) -> Any:
@@ -79,10 +105,10 @@ def _plain(value: Any, above: tuple[int, ...]) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, (str, os.PathLike)):
-        return _text(str(value))
+        return redact_text(str(value))
     if isinstance(value, (bytes, bytearray)):
         return f"<{len(value)} bytes>"
-    if id(value) in above or len(above) >= _MAX_DEPTH:
+    if id(value) in above or len(above) >= MAX_DEPTH:
         return "..."
     above = (*above, id(value))
     try:
@@ -107,54 +133,46 @@ def _container(value: Any, above: tuple[int, ...]) -> Any:
     elif isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {
-            _text(str(key)): HIDDEN if _hides(str(key), item) else _plain(item, above)
-            for key, item in value.items()
-        }
+        return {redact_text(str(key)): _setting(str(key), _plain(item, above)) for key, item in value.items()}
     if isinstance(value, (set, frozenset)):
         return _items(sorted(value, key=str), above)
     if isinstance(value, Sequence) and not isinstance(value, range):
         return _items(value, above)
     if (shape := getattr(value, "shape", None)) is not None:
-        # Reading a tensor on a card would wait for it.
+        # Reading a tensor on a GPU would wait for it.
         if math.prod(shape) <= 64 and getattr(value, "is_cpu", True):
             return _plain(value.tolist(), above)
         return f"<{type(value).__name__} of shape {list(shape)}>"
-    return _text(str(value))
+    return redact_text(str(value))
 
 
-def _hides(name: str, value: Any) -> bool:
-    return value is not None and not isinstance(value, bool) and is_secret_name(name)
+def _setting(name: str, value: Any) -> Any:
+    """A plain value, or HIDDEN if its name makes any part of it a secret."""
+    secrets = [leaf for leaf in _leaves(value) if is_secret(name, leaf)]
+    for secret in secrets:
+        remember(secret)
+    return HIDDEN if secrets else value
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def _items(items: Iterable[Any], above: tuple[int, ...]) -> list[Any]:
     """In a command line, a secret follows its flag; in a pair, its name."""
     items = list(items)
-    result = []
-    for index, item in enumerate(items):
-        before = items[index - 1] if index else None
-        named = isinstance(before, str) and (before.startswith("-") or (len(items) == 2 and before != "key"))
-        name, equals, _ = item.partition("=") if isinstance(item, str) else ("", "", "")
-        if named and "=" not in str(before) and _hides(str(before), item) and not name.startswith("--"):
-            result.append(HIDDEN)
-        elif equals and re.fullmatch(r"[\w.+-]+", name) and is_secret_name(name):
-            result.append(f"{name}={HIDDEN}")
-        else:
-            result.append(_plain(item, above))
+    result, name = [], ""
+    for item in items:
+        plain, text = _plain(item, above), item if isinstance(item, str) else ""
+        key, equals, rest = text.partition("=")
+        if name and not text.startswith("--"):
+            plain = _setting(name, plain)
+        if plain != HIDDEN and re.fullmatch(r"[\w.+-]+", key) and _setting(key, rest) is not rest:
+            plain = f"{redact_text(key)}={HIDDEN}"
+        result.append(plain)
+        name = text if not equals and (text.startswith("-") or len(items) == 2) else ""
     return result
-
-
-def _text(text: str) -> str:
-    # Command lines can hold bytes that are not UTF-8, which JSON writers refuse.
-    text = text.encode(errors="replace").decode()
-    text = _KNOWN_TOKENS.sub(HIDDEN, text)
-    text = _USER_INFO.sub(f"{HIDDEN}@", text)
-    text = _WEBHOOK.sub(rf"\1{HIDDEN}", text)
-    text = _SCHEME.sub(rf"\1{HIDDEN}", text)
-    pieces, done = [], 0
-    for match in _NAME.finditer(text):
-        secret = match.start() >= done and is_secret_name(match[1] or match[2])
-        if secret and (found := _VALUE.match(text, match.end())):
-            pieces += [text[done : found.start()], HIDDEN]
-            done = found.end()
-    return "".join([*pieces, text[done:]])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtrain.record.redaction import redact_column
 from nbtrain.record.schema import Columns, Kind
 
 Arrays = dict[str, NDArray[Any]]
@@ -24,6 +25,11 @@ DTYPES: dict[Kind, Any] = {
 }
 BLANKS: dict[Kind, Any] = {"float": np.nan, "int": 0, "flag": False, "text": "", "bytes": b""}
 _CHUNK_ROWS = 256
+
+
+def _as_array(values: Any, kind: Kind) -> NDArray[Any]:
+    """Every row passes through here before it can be read, so this is where its text is redacted."""
+    return np.asarray(redact_column(values) if DTYPES[kind] is object else values, DTYPES[kind])
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class Table:
                     at = max(offset - start, 0)
                     column[at : at + len(values)] = values
             if tail:
-                column[-len(tail) :] = np.array(loose[name], DTYPES[kind])
+                column[-len(tail) :] = _as_array(loose[name], kind)
         return result, end
 
     def _pack(self) -> None:
@@ -141,7 +147,7 @@ class Table:
         rows = 0
         for name, values in columns.items():
             kind = self.schema[name]
-            array = np.asarray(values, DTYPES[kind])
+            array = _as_array(values, kind)
             rows = len(array)
             if kind == "float" and np.isnan(array).all():
                 continue

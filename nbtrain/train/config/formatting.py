@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.record.redaction import HIDDEN, redact
+from nbtrain.record.redaction import redact
+from nbtrain.record.secrets import HIDDEN
 from nbtrain.train.checkpoint.prefixes import sample_of
 from nbtrain.train.config.resolvers import omegaconf
 
