@@ -129,6 +129,9 @@ class Schedule:
     def _repr_png_(self) -> bytes:
         return self.plot()._repr_png_()  # type: ignore[attr-defined, no-any-return]
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return self.plot()._repr_mimebundle_()  # type: ignore[attr-defined, no-any-return]
+
     def _at(self, position: float) -> float:
         # Bisect to the right, so that the new value holds at a jump.
         if is_dynamo_compiling():

@@ -92,9 +92,11 @@ def theme_css() -> str:
     """CSS that gives each element of class ``nbtrain`` the theme's colours as variables.
 
     They are ``--nbt-<field>`` for a `Theme`'s plain fields, ``--nbt-<phase>``, ``--nbt-series-<n>``,
-    ``--nbt-font`` and ``--nbt-mono``.
+    ``--nbt-font``, ``--nbt-mono`` and ``--nbt-picture``, a filter for images.
     """
-    light, dark = _variables(LIGHT, "light"), _variables(DARK, "dark")
+    light = _variables(LIGHT, "light") + ";--nbt-picture:none"
+    # matplotlib draws in the light theme. This turns white into the dark background, and keeps the hues.
+    dark = _variables(DARK, "dark") + ";--nbt-picture:invert(.91) hue-rotate(180deg)"
     fonts = (
         '--nbt-font:system-ui,-apple-system,"Segoe UI",Roboto,"Helvetica Neue",sans-serif;'
         '--nbt-mono:ui-monospace,SFMono-Regular,Menlo,Consolas,"DejaVu Sans Mono",monospace;'

@@ -1,6 +1,7 @@
 """What the tests do in a page: run cells, and read and work the dashboard as a user would."""
 
 import base64
+import contextlib
 import io
 import json
 import os
@@ -127,6 +128,19 @@ class Notebook:
         self.page.evaluate(
             "([name, args]) => { jupyterapp.commands.execute(name, args); }", [name, arguments]
         )
+
+    @contextlib.contextmanager
+    def dark_theme(self):
+        try:
+            self._use_theme("JupyterLab Dark")
+            yield
+        finally:
+            self._use_theme("JupyterLab Light")
+
+    def _use_theme(self, name):
+        self.command("apputils:change-theme", theme=name)
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", name)
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def cell(self, index):
         return self.page.locator(f".jp-Notebook .jp-Cell[data-windowed-list-index='{index}']")

@@ -143,3 +143,36 @@ def test_the_saved_page_follows_the_theme_and_the_width(page, tmp_path):
     # Colab's own theme outranks the system's.
     page.evaluate("document.documentElement.setAttribute('theme', 'light')")
     expect(board.card("Loss")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_a_saved_page_has_every_step_of_a_long_run(page, tmp_path):
+    steps = np.arange(20_000)
+    path = tmp_path / "report.html"
+    path.write_text(render_html(make_record(len(steps), columns={"loss": steps % 7}), page=True), "utf-8")
+    page.goto(path.as_uri())
+    board = Board(page)
+    board.hover("Loss", 0.5)
+    expect(board.tooltip).to_contain_text("0 to 6")
+    for _ in range(3):
+        board.drag("Loss", 0.4, 0.5)
+    assert board.range()[1] - board.range()[0] < 30
+    for title in ("Step time", "Loss"):
+        board.hover(title, 0.5)
+        expect(board.tooltip.locator(".nbd-heading")).to_have_text(re.compile(r"^step [\d,]+$"))
+    step = int(board.tooltip.locator(".nbd-heading").text_content().split()[1].replace(",", ""))
+    expect(board.tooltip.locator("b")).to_have_text(str(step % 7))
+
+
+def test_the_heat_maps_axis_keeps_the_block_numbers_in_the_tables_order(page):
+    names = [f"model.transformer.layers.{n}.self_attention.query_key_value.weight" for n in (9, 10, 11)]
+    record = make_record(5, details=False)
+    record.ranks[0]["grad_norms"].extend({"step": [0] * 3, "layer": names, "grad_norm": [1.0, 2.0, 3.0]})
+    page.set_viewport_size({"width": 450, "height": 900})
+    page.evaluate(
+        "() => { window.written = []; const context = CanvasRenderingContext2D.prototype, fill = context.fillText;"
+        "context.fillText = function (text, ...rest) { written.push(String(text)); fill.call(this, text, ...rest); }; }"
+    )
+    shown(page, record)
+    page.wait_for_function("written.some((text) => text.includes('weight'))")
+    from_the_bottom = [text for text in page.evaluate("written") if "weight" in text][:3]
+    assert from_the_bottom == [f"…{n}…query_key_value.weight" for n in (11, 10, 9)]

@@ -15,6 +15,7 @@ from PIL import Image
 from nbtrain.record.model import Record
 from nbtrain.views.charts import assets
 from nbtrain.views.charts.curves import plot_curves
+from nbtrain.views.charts.frame import detailed_frame_of
 from nbtrain.views.charts.html import charts_html
 from nbtrain.views.charts.picture import plot_record, png_of
 from nbtrain.views.palette import DARK, LIGHT
@@ -116,3 +117,11 @@ def test_a_curve_does_not_hide_an_equal_one():
     curves = {"before": ([0, 1], [2, 1]), "after": ([0, 1], [2, 1]), "other": ([0, 1], [3, 1])}
     lines = plot_curves(curves, title="loss", unit="step").axes[0].lines
     assert [line.is_dashed() for line in lines] == [False, True, False]
+
+
+def test_a_pages_frame_has_every_step_until_it_would_grow_too_large():
+    def loss(steps):
+        return detailed_frame_of(make_record(steps, details=False)).panels[0].lines[0].points.x
+
+    assert loss(5000).tolist() == list(range(5000))
+    assert 15_000 < len(loss(200_000)) < 50_000

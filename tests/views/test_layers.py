@@ -5,7 +5,7 @@ import pytest
 
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.views.charts.frame import frame_of
-from nbtrain.views.charts.heat_map import MAX_COLUMNS, MAX_ROWS, group_layers
+from nbtrain.views.charts.heat_map import MAX_COLUMNS, MAX_ROWS, group_layers, short_labels
 
 
 def transformer(blocks):
@@ -63,3 +63,17 @@ def test_a_long_run_has_a_bounded_number_of_columns():
     assert len(heat.x) <= MAX_COLUMNS
     assert (heat.grad_norm == 2).all()
     assert heat.update_ratio is None
+
+
+def test_short_labels_keep_block_numbers_and_what_tells_rows_apart():
+    names = [
+        f"model.{side}.layers.{n}.self_attention.out_proj" for side in ("encoder", "decoder") for n in (0, 11)
+    ]
+    assert short_labels([*names, "model.head"]) == [
+        "…encoder…0…out_proj",
+        "…encoder…11…out_proj",
+        "…decoder…0…out_proj",
+        "…decoder…11…out_proj",
+        "model.head",
+    ]
+    assert len(short_labels(["w" * 500])[0]) == 40

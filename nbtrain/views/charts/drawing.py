@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import math
 from contextlib import AbstractContextManager
@@ -16,9 +17,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from nbtrain.units import format_bytes, format_ms
 from nbtrain.views.charts.frame import Frame, Ranks
-from nbtrain.views.charts.heat_map import Heat
+from nbtrain.views.charts.heat_map import MAX_LABEL_CHARACTERS, Heat
 from nbtrain.views.charts.panels import Line, Panel
-from nbtrain.views.palette import HEAT, LIGHT
+from nbtrain.views.palette import HEAT, LIGHT, theme_css
 
 _MOST_PANELS = 12
 _MOST_KEYS = 8
@@ -44,6 +45,18 @@ class RunFigure(Figure):
         file = io.BytesIO()
         self.savefig(file, format="png")
         return file.getvalue()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """With HTML, so that the picture follows the notebook's theme."""
+        png = base64.b64encode(self._repr_png_()).decode()
+        html = f'<div class="nbtrain"><style>{theme_css()}</style>{themed_image(png, "Figure")}</div>'
+        return {"image/png": png, "text/html": html}
+
+
+def themed_image(png_base64: str, description: str) -> str:
+    """An image that turns dark with the element of class ``nbtrain`` that holds it."""
+    style = "max-width:100%;filter:var(--nbt-picture)"
+    return f'<img alt="{description}" style="{style}" src="data:image/png;base64,{png_base64}">'
 
 
 def own_style() -> AbstractContextManager[None]:
@@ -245,7 +258,7 @@ def _draw_ranks(axes: Axes, ranks: Ranks) -> None:
 
 
 def _draw_heat(figure: Figure, heat: Heat, span: tuple[int, int] | None, height: float) -> None:
-    labels = [_short(label, 34) for label in heat.rows]
+    labels = [_short(label, 2 * MAX_LABEL_CHARACTERS) for label in heat.labels]
     left = max(0.2 + 0.055 * max(map(len, labels)), _LEFT)
     axes = _add_axes(figure, left, 0.28, _WIDTH - left - 0.8, height - 0.28 - _ABOVE)
     _title(axes, "Gradients by layer", "L2 norm")

@@ -21,6 +21,8 @@ from nbtrain.views.charts.panels import Line, Panel, Plan, plan_steps, system_pa
 # The points that a frame's open charts share between them, and its folded ones.
 _OPEN_POINTS = 16_000
 _FOLDED_POINTS = 8_000
+# The points that all the lines of a saved page share.
+_PAGE_POINTS = 500_000
 _FEWEST_POINTS = 8
 # Step times jitter, and a stack of jagged areas cannot be read.
 _STACK_POINTS = 96
@@ -54,8 +56,10 @@ class Frame:
 class _Framer:
     """What is kept between the frames of one run. It must not refer to the record, whose life it shares."""
 
-    def __init__(self) -> None:
-        self._steps, self._system, self._layers = StepHistory(), SystemHistory(), LayerHistory()
+    def __init__(self, points_per_line: int | None = None) -> None:
+        self._points_per_line = points_per_line
+        self._steps = StepHistory(points_per_line or limits.OVERVIEW_POINTS)
+        self._system, self._layers = SystemHistory(), LayerHistory()
         self._plans: list[Plan] = []
         self._planned_for: object = None
         self._system_panels: list[Panel] = []
@@ -132,16 +136,16 @@ class _Framer:
         folded: list[Key] = []
         for panel, keys in self._plans:
             (folded if panel.folded else stack if panel.stacked else lines).extend(keys)
-        most = limits.OVERVIEW_POINTS
-        limit = _scaled(min(_OPEN_POINTS // (len(lines) or 1), most), detail)
+        fixed, most = self._points_per_line, limits.OVERVIEW_POINTS
+        limit = fixed or _scaled(min(_OPEN_POINTS // (len(lines) or 1), most), detail)
         overview = self._points(steps.overview, lines, limit)
-        overview |= self._points(steps.overview, stack, min(limit, _STACK_POINTS))
+        overview |= self._points(steps.overview, stack, fixed or min(limit, _STACK_POINTS))
         recent = {}
         if steps.span and steps.span[1] - steps.span[0] >= min(limit, _STACK_POINTS):
             # Lines that have not been merged yet hold their latest steps already.
             merged = steps.span[1] - steps.span[0] >= limit or steps.overview.width > 1
             recent = self._points(steps.recent, stack + lines * merged, min(limits.RECENT_STEPS, limit))
-        limit = _scaled(min(_FOLDED_POINTS // (len(folded) or 1), most), detail)
+        limit = fixed or _scaled(min(_FOLDED_POINTS // (len(folded) or 1), most), detail)
         overview |= self._points(steps.overview, folded, limit)
         return {key: (points, recent.get(key)) for key, points in overview.items()}
 
@@ -231,3 +235,12 @@ def frame_of(record: Record, detail: float = 1.0, *, samples: bool = True) -> Fr
         frame = framer.frame(record, detail, samples)
         _framers[record] = framer
     return frame
+
+
+def detailed_frame_of(record: Record) -> Frame:
+    """The charts with every step, or as near to that as a file of a few megabytes allows."""
+    frame = frame_of(record)
+    first, last = frame.span or (0, 0)
+    lines = sum(len(panel.lines) for panel in frame.panels) or 1
+    points = max(min(last - first + 1, _PAGE_POINTS // lines), limits.OVERVIEW_POINTS)
+    return _Framer(points).frame(record, 1.0, samples=True)

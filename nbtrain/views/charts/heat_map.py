@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from nbtrain.views.charts.history import Reading
 
 MAX_ROWS = 32
 MAX_COLUMNS = 96
+MAX_LABEL_CHARACTERS = 30
 # Up to this many tensors, each has a row; beyond it, a module's tensors share one.
 _FEW_TENSORS = 12
 
@@ -26,6 +28,7 @@ class Heat:
     """Matrices are rows by columns. A cell is NaN if it was not measured, and infinite if not finite."""
 
     rows: list[str]
+    labels: list[str]  # the same, short enough for an axis
     tensors: list[int]  # how many each row holds
     x: Array  # the mean step of each column
     grad_norm: Array  # the L2 norm over the row's tensors
@@ -76,6 +79,32 @@ def _range_label(first: str, last: str) -> str:
     return f"{first}–{leaf}" if first.rpartition(".")[0] == parent else f"{first} – {last}"
 
 
+def short_labels(rows: Sequence[str]) -> list[str]:
+    """Shorten long names by leaving out the words that most rows share. Block numbers stay, and the
+    labels stay distinct: "model.encoder.layers.11.self_attn.q_proj" gives "…encoder…11.self_attn.q_proj".
+    """
+    paths = [row.split(".") for row in rows]
+    words = Counter(word for path in paths for word in dict.fromkeys(path[:-1]) if not word[:1].isdigit())
+
+    def label(path: list[str]) -> str:
+        return re.sub(r"\.?…[.…]*", "…", ".".join(path))
+
+    for word, _ in words.most_common():
+        shorter = [
+            [*("…" if part == word else part for part in path[:-1]), path[-1]]
+            if len(label(path)) > MAX_LABEL_CHARACTERS
+            else path
+            for path in paths
+        ]
+        if len(set(map(label, shorter))) == len(paths):
+            paths = shorter
+    # A name that is still far too long loses its middle.
+    half = MAX_LABEL_CHARACTERS * 2 // 3
+    return [
+        text if len(text) <= 2 * half else f"{text[:half]}…{text[1 - half :]}" for text in map(label, paths)
+    ]
+
+
 class LayerHistory:
     """The `grad_norms` table of the first rank that has one."""
 
@@ -85,6 +114,7 @@ class LayerHistory:
     def _clear(self, names: list[str]) -> None:
         labels = group_layers(names)
         self._sizes = Counter(labels.values())
+        self._labels = short_labels(list(self._sizes))
         numbers = {label: number for number, label in enumerate(self._sizes)}
         self._row_of = {name: numbers[label] for name, label in labels.items()}
         # Series: each row's squared norms, then each row's log ratios, then the sampled steps.
@@ -143,6 +173,7 @@ class LayerHistory:
             ratio = np.where(ratios > 0, np.exp(logs / np.maximum(ratios, 1)), np.nan).astype(np.float32)
         return Heat(
             rows=list(self._sizes),
+            labels=self._labels,
             tensors=list(self._sizes.values()),
             x=total[-1] / values[-1],
             grad_norm=norm.astype(np.float32),

@@ -68,11 +68,12 @@ class Reading:
 class StepHistory:
     """Everything that is drawn against the step: the columns of `steps`, and logged values."""
 
-    def __init__(self) -> None:
+    def __init__(self, overview_points: int = OVERVIEW_POINTS) -> None:
+        self._overview_points = overview_points
         self._clear(overlaid=False)
 
     def _clear(self, *, overlaid: bool) -> None:
-        self.overview = Buckets(OVERVIEW_POINTS)
+        self.overview = Buckets(self._overview_points)
         self.recent = Buckets(2 * RECENT_STEPS, sliding=True)
         self.series: dict[Key, int] = {}
         self.names: dict[str, int] = {}

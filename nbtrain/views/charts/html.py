@@ -9,7 +9,7 @@ import zlib
 
 from nbtrain.record.model import Record
 from nbtrain.views.charts import assets
-from nbtrain.views.charts.frame import Frame, frame_of
+from nbtrain.views.charts.frame import Frame, detailed_frame_of, frame_of
 from nbtrain.views.charts.packing import pack
 from nbtrain.views.charts.status import Status
 from nbtrain.views.palette import HEAT
@@ -25,10 +25,11 @@ def has_charts(record: Record) -> bool:
     return span is not None and span[1] > span[0]
 
 
-def charts_html(record: Record) -> str:
+def charts_html(record: Record, *, full_detail: bool = False) -> str:
     """A picture of the charts, and a script that swaps it for interactive ones; "" if there are none.
 
-    It needs no kernel and no network. Where scripts do not run, the picture stays.
+    It needs no kernel and no network. Where scripts do not run, the picture stays. The curves are
+    thinned to fit a notebook, unless `full_detail` is set.
     """
     if not has_charts(record):
         return ""
@@ -38,12 +39,15 @@ def charts_html(record: Record) -> str:
     picture = f'<img class="nbd-stand-in" alt="Charts of the run" src="data:image/png;base64,{png}">'
     if not assets.built():
         return f'<div style="max-width:100%;overflow:auto">{picture}</div>'
-    # The notebook holds the picture a second time, for viewers that show no HTML.
-    room = _BUDGET_BYTES - 2 * len(png) - len(_code())
-    for detail in _DETAILS:
-        data = _encode(frame_of(record, detail), None, level=6)
-        if len(data) <= room:
-            break
+    if full_detail:
+        data = _encode(detailed_frame_of(record), None, level=6)
+    else:
+        # The notebook holds the picture a second time, for viewers that show no HTML.
+        room = _BUDGET_BYTES - 2 * len(png) - len(_code())
+        for detail in _DETAILS:
+            data = _encode(frame_of(record, detail), None, level=6)
+            if len(data) <= room:
+                break
     return _block(hashlib.sha256(data.encode()).hexdigest()[:16], data, picture)
 
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _TONES: dict[str | None, Tone] = {"faster": "good", "slower": "warning"}
 _POINTS = 400
-_MOST_SETTINGS = 30
+MAX_SETTINGS = 30
 _NAME = 40
 
 
@@ -49,8 +49,9 @@ def comparison_html(contrast: Contrast) -> str:
 
     picture = ""
     if (figure := plot_losses(contrast)) is not None:
-        source = base64.b64encode(figure._repr_png_()).decode()
-        picture = f'<img alt="Loss curves" style="max-width:100%" src="data:image/png;base64,{source}">'
+        from nbtrain.views.charts.drawing import themed_image
+
+        picture = themed_image(base64.b64encode(figure._repr_png_()).decode(), "Loss curves")
     return html_of(_report(contrast), picture)
 
 
@@ -72,7 +73,7 @@ def plot_losses(contrast: Contrast) -> RunFigure | None:
 
 
 def _thinned(losses: Floats) -> tuple[Floats, Floats]:
-    """Positions and means of at most a few hundred stretches of the finite losses."""
+    """Positions and means of at most a few hundred segments of the finite losses."""
     steps = np.flatnonzero(np.isfinite(losses))
     if len(steps) <= _POINTS:
         return steps.astype(float), losses[steps]
@@ -191,9 +192,9 @@ def _settings(contrast: Contrast) -> Grid:
         [Code(clip(key, 50)), *(MISSING if value is None else clip(value, _NAME) for value in values)]
         for key, values in contrast.differences.items()
     ]
-    left = len(rows) - _MOST_SETTINGS
+    left = len(rows) - MAX_SETTINGS
     columns = [Column("", left=True), *(Column(clip(entry.name, _NAME)) for entry in contrast.entries)]
-    return Grid(columns, rows[:_MOST_SETTINGS], f"{left:,} more are in `differences`." if left > 0 else "")
+    return Grid(columns, rows[:MAX_SETTINGS], f"{left:,} more are in `differences`." if left > 0 else "")
 
 
 def _notes(contrast: Contrast) -> Iterator[str]:

@@ -12,6 +12,7 @@ from nbtrain.record.model import Record
 from nbtrain.views.palette import LIGHT, theme_css
 from nbtrain.views.report.blocks import Charts, Report
 from nbtrain.views.report.sections import build_report, left_out
+from nbtrain.views.report.table_layout import grid_layout, listing_layout
 from nbtrain.views.report.wording import clip_lines, printable
 
 if TYPE_CHECKING:
@@ -23,17 +24,17 @@ _COLOURS = {**{name: value for name, value in vars(LIGHT).items() if isinstance(
 
 def render_html(record: Record, *, page: bool = False) -> str:
     report = build_report(record)
-    return html_of(report, *draw_charts(record, report), page=page)
+    return html_of(report, *draw_charts(record, report, page=page), page=page)
 
 
-def draw_charts(record: Record, report: Report) -> tuple[str, str]:
+def draw_charts(record: Record, report: Report, *, page: bool = False) -> tuple[str, str]:
     """The charts' HTML, or else the reason why a report that should have them has none."""
     if not any(isinstance(block, Charts) for section in report.sections for block in section.blocks):
         return "", ""
     try:
         from nbtrain.views.charts.html import charts_html
 
-        return charts_html(record), ""
+        return charts_html(record, full_detail=page), ""
     except ImportError as error:
         return "", f"There are no charts, because {error.name or 'a module'} could not be imported."
     except Exception as error:
@@ -69,6 +70,7 @@ def _template() -> Template:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_clean
     )
     environment.filters["kind"] = lambda block: type(block).__name__
+    environment.filters.update(grid_layout=grid_layout, listing_layout=listing_layout)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["png_width"] = lambda data: int.from_bytes(data[16:20], "big")
     environment.filters["excerpt"] = lambda data: clip_lines(data.decode(errors="replace"), 60, 4000)

@@ -5,16 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 from nbtrain.units import MISSING, format_bytes, format_count, format_ms
-from nbtrain.views.palette import LIGHT, theme_css
+from nbtrain.views.palette import LIGHT
+from nbtrain.views.report.blocks import (
+    Bar,
+    Block,
+    Callout,
+    Cell,
+    Column,
+    Facts,
+    Grid,
+    Part,
+    Report,
+    Section,
+    Tone,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LONGEST_VALUE = 40
+MAX_VALUE_CHARACTERS = 40
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ def fastest(trials: Sequence[Trial]) -> Trial | None:
 
 def _value(value: Any) -> str:
     text = " ".join(str(getattr(value, "__name__", value)).split())
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+    return text if len(text) <= MAX_VALUE_CHARACTERS else f"{text[: MAX_VALUE_CHARACTERS - 1]}…"
 
 
 def choice_text(choice: dict[str, Any]) -> str:
@@ -111,39 +123,26 @@ def sweep_text(trials: Sequence[Trial]) -> str:
 
 
 def sweep_html(trials: Sequence[Trial], heading: str | None = None) -> str:
+    from nbtrain.views.report.html import html_of
+
     headings, rows = _grid(trials)
-    best, rate_at = fastest(trials), len(headings) - 5
-    lines = [f"<tr>{''.join(f'<th>{escape(text)}</th>' for text in headings)}</tr>"] if rows else []
+    best, bar_at = fastest(trials), len(headings) - 4
+    table: list[list[Cell]] = []
+    failures = []
     for trial, row in zip(trials, rows, strict=True):
-        cells = [f"<td>{escape(text)}</td>" for text in row]
-        if trial.status != "ok":
-            cells[-1] = f'<td colspan="5" class="nbt-lost">{escape(row[-1])}</td>'
-        elif best is not None:
-            bar = f'<i style="width:{90 * trial.throughput / best.throughput:.0f}px"></i>'
-            cells[rate_at] = f"<td>{escape(row[rate_at])}<span>{bar}</span></td>"
-        mark = ' class="nbt-best"' if trial is best else ""
-        lines.append(f"<tr{mark}>{''.join(cells)}</tr>")
-    # The last two classes keep MathJax away from dollar signs in choices and errors.
-    return (
-        f'<div class="nbtrain nbt-sweep tex2jax_ignore mathjax_ignore"><style>{theme_css()}{_CSS}</style>'
-        f"<b>{escape(heading or headline(trials))}</b><table>{''.join(lines)}</table>"
-        f"<small>{escape(_sources(trials))}</small></div>"
-    )
-
-
-_CSS = (
-    ".nbt-sweep{font:13px/1.5 var(--nbt-font);color:var(--nbt-text);background:var(--nbt-background);"
-    "padding:8px;overflow-x:auto}"
-    ".nbt-sweep table{margin:6px 0!important;border-collapse:collapse;table-layout:auto!important;"
-    "color:inherit!important;font-variant-numeric:tabular-nums}"
-    ".nbt-sweep tr{background:none!important;border-bottom:1px solid var(--nbt-grid)}"
-    ".nbt-sweep td,.nbt-sweep th{padding:3px 10px;text-align:right}"
-    ".nbt-sweep th,.nbt-sweep small{color:var(--nbt-muted);font-weight:500}"
-    ".nbt-sweep td span{display:inline-block;width:90px;margin-left:8px}"
-    ".nbt-sweep i{display:block;height:9px;border-radius:2px;background:var(--nbt-accent)}"
-    ".nbt-sweep .nbt-best{font-weight:600}.nbt-sweep .nbt-best i{background:var(--nbt-good)}"
-    ".nbt-sweep td.nbt-lost{text-align:left;color:var(--nbt-critical)}"
-)
+        if trial.status == "ok" and best is not None:
+            part = Part("", "good" if trial is best else "accent", trial.throughput / best.throughput)
+            table.append([*row[:bar_at], Bar([part]), *row[bar_at:]])
+        else:
+            table.append([*row[:-1], trial.status, Bar([]), "", "", "", ""])
+            failures.append((choice_text(trial.choice), row[-1]))
+    columns = [*map(Column, headings[:bar_at]), Column("", left=True), *map(Column, headings[bar_at:])]
+    tone: Tone = "info" if heading else "good" if best else "critical"
+    blocks: list[Block] = [Callout(tone, "", heading or headline(trials))]
+    blocks += [Grid(columns, table)] if table else []
+    blocks += [Facts(failures)] if failures else []
+    status = format_count(len(trials), "choice")
+    return html_of(Report("sweep", status, "info", _sources(trials), [Section("", blocks)]))
 
 
 def plot_sweep(trials: Sequence[Trial]) -> Figure:

@@ -4,9 +4,12 @@ import { button, element, press, refill, swatch } from "./dom.js";
 import { clockTime, logTicks, number, quantity, roundTicks, whole } from "./format.js";
 import { markAbove, markBroken, markLevel, markPoints, markSkipped } from "./marks.js";
 import { Plot } from "./plot.js";
-import { nearest, pointsFor, quantile, smooth, stackUp, valuesWithin } from "./series.js";
+import { nearest, pointsFor, quantile, smooth, stackUp, thinned, valuesWithin } from "./series.js";
 
 const CHART_HEIGHT = 138;
+// As in history.py and frame.py.
+const MAX_POINTS = 384;
+const MAX_STACK_POINTS = 96;
 // A line with no more points than this in view, such as a validation loss, shows each as a dot.
 const FEW_POINTS = 24;
 const BROKEN = { nan: "NaN", inf: "∞" };
@@ -30,8 +33,12 @@ export class Chart extends Plot {
     this.name(panel.title);
     this.aside.textContent = this.aside.title = panel.source ?? "";
     press(this.logButton, this.log);
-    this.lines = panel.lines.map((line) => {
-      const points = pointsFor(line, zoom, frame.span?.[1]);
+    this.lines = panel.lines.map((line, index) => {
+      const complete = panel.timed || line.planned;
+      let overview = complete ? line.points : thinned(line.points, zoom ?? frame.span, panel.stacked ? MAX_STACK_POINTS : MAX_POINTS);
+      // Of a stack, only the total has a band.
+      if (panel.stacked && index) overview = { ...overview, low: undefined, high: undefined };
+      const points = pointsFor(overview, line.recent, zoom, frame.span?.[1]);
       const smoothed = panel.noisy && smoothing && points.y.length > FEW_POINTS;
       const shown = !this.hidden.has(line.label);
       return { ...line, ...points, shown, smoothed, drawn: smoothed ? smooth(points.y, smoothing) : points.y };

@@ -51,18 +51,15 @@ export class HeatMap extends Plot {
     this.limits = [low / widen, high * widen];
     this.xRange = this.board.rangeFor(false, []);
     this.yRange = [0, count];
-    const letters = this.canvas.clientWidth < 500 ? 18 : 34;
     const yAxis = {
       grid: { show: false },
       splits: () => this.heat.rows.map((_, row) => row + 0.5),
-      values: () => this.heat.rows.map((name) => (name.length > letters ? `…${name.slice(1 - letters)}` : name)).reverse(),
+      values: () => [...this.heat.labels].reverse(),
       filter: (_, ticks) => ticks,
       space: 1,
     };
-    if (letters !== this.letters) this.axisWidth = undefined;
-    this.letters = letters;
     const height = 28 + count * Math.min(Math.max(Math.floor(120 / count), 12), 28);
-    this.render(`${count} ${letters}`, [this.xRange, [0, 0]], height, () => ({ series: [{}, { paths: () => null, points: { show: false } }], yAxis }));
+    this.render(count, [this.xRange, [0, 0]], height, () => ({ series: [{}, { paths: () => null, points: { show: false } }], yAxis }));
     this.drawLegend();
   }
 

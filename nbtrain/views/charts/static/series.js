@@ -26,8 +26,33 @@ export function interpolate(xs, ys, x) {
   return ys[index - 1] + (run ? ((x - xs[index - 1]) / run) * (ys[index] - ys[index - 1]) : 0);
 }
 
+// A saved page has more points than a chart has pixels, so those in view are merged as decimation.py would.
+export function thinned(points, [min, max], limit) {
+  if (points.x.length <= limit) return points;
+  const width = 2 ** Math.ceil(Math.log2(Math.max((max - min + 1) / limit, 1)));
+  const bucket = (index) => Math.floor(points.x[index] / width);
+  const merged = { x: [], y: [], low: [], high: [] };
+  // One more point on each side carries the line out of the view.
+  const end = Math.min(search(points.x, max + width) + 1, points.x.length);
+  for (let index = Math.max(search(points.x, min - width) - 1, 0); index < end; ) {
+    const first = index;
+    let [x, y, low, high] = [0, 0, Infinity, -Infinity];
+    for (; index < end && bucket(index) === bucket(first); index++) {
+      x += points.x[index];
+      y += points.y[index];
+      low = Math.min(low, (points.low ?? points.y)[index]);
+      high = Math.max(high, (points.high ?? points.y)[index]);
+    }
+    const values = { x: x / (index - first), y: y / (index - first), low, high };
+    for (const name in merged) merged[name].push(values[name]);
+  }
+  const banded = merged.low.some((low, index) => low < merged.high[index]);
+  const arrays = Object.entries(merged).slice(0, banded ? 4 : 2).map(([name, values]) => [name, Float64Array.from(values)]);
+  return { ...Object.fromEntries(arrays), nan: points.nan, inf: points.inf };
+}
+
 // The overview; or, zoomed in on the end, the overview up to where the single steps begin, then those.
-export function pointsFor({ points, recent }, zoom, lastStep) {
+export function pointsFor(points, recent, zoom, lastStep) {
   const start = recent?.x[0];
   if (!zoom || start === undefined || zoom[1] - zoom[0] > DETAIL_ZOOM * (lastStep - start + 1)) return points;
   const kept = search(points.x, start);

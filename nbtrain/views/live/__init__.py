@@ -1,0 +1,1 @@
+"""Views of a run that is still going: the widget, a picture, or a line of text. `view` chooses one."""

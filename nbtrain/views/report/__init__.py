@@ -1,0 +1,1 @@
+"""The report, as text and as HTML. `sections` lists its content."""
