@@ -20,21 +20,25 @@ layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
 model = torch.nn.Sequential(torch.nn.TransformerEncoder(layer, 2), torch.nn.Linear(64, 130))
 optimizer = torch.optim.AdamW(model.parameters())
 phases = {"eval": 12.0, "checkpoint": 11.0, "forward": 120.0}
-a, b = (Run(make_record(name=name * 8, config={"path": name * 9}, phases=phases)) for name in ("base", "next"))
+a, b = (Run(make_record(name=name * 8, config={"path": name * 9}, phases=phases))
+        for name in ("base", "next"))
 choices = [{"batch_size": 2**n, "autocast": "torch.bfloat16", "compile": "max-autotune"} for n in (5, 6, 7)]
 figures = dict(samples=32, step_ms=12.5, peak_bytes=3e9, first_step_ms=9e3)
-trials = [Trial(each, "ok", break_even_steps=1200, break_even_against="compile=False", **figures) for each in choices]
+trials = [Trial(each, "ok", break_even_steps=1200, break_even_against="compile=False", **figures)
+          for each in choices]
 trials[2] = Trial(choices[2], "out of memory", "Tried to allocate 2.00 GiB. " * 4)"""
 DIVES = """\
 %%gputime --modules --lines --ops --find-syncs --live text
 for step in range(40):
     with nbtrain.region("a region with quite a long name"):
-        loss = torch.nn.functional.cross_entropy(model(torch.randn(4, 8, 64)).mean(1), torch.randint(130, (4,)), label_smoothing=0.1)
+        loss = torch.nn.functional.mse_loss(model(torch.randn(4, 8, 64)).mean(1), torch.randn(4, 130))
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     nbtrain.log({"validation/top_5_accuracy_of_the_averaged_model": loss.item() * 1e-5})"""
-OTHERS = "display(Run(make_record(ranks=9, cuda=True, phases=phases)), nbtrain.compare(a, b), HTML(sweep_html(trials)))"
+OTHERS = """\
+display(Run(make_record(ranks=9, cuda=True, phases=phases)))
+display(nbtrain.compare(a, b), HTML(sweep_html(trials)))"""
 
 # The text that leaves its cell or its table's box, and the tables that scroll.
 CLIPPED = """() => [...document.querySelectorAll(".nbt-scroll")].flatMap((table) => {
@@ -44,7 +48,8 @@ CLIPPED = """() => [...document.querySelectorAll(".nbt-scroll")].flatMap((table)
     const right = Math.min(cell.getBoundingClientRect().right, table.getBoundingClientRect().right);
     return cell.textContent.trim() && text.getBoundingClientRect().right > right + 1;
   });
-  return [...(table.scrollWidth > table.clientWidth + 1 ? [table] : []), ...cells].map((node) => node.textContent.slice(0, 60));
+  if (table.scrollWidth > table.clientWidth + 1) cells.push(table);
+  return cells.map((node) => node.textContent.slice(0, 60));
 })"""
 
 
@@ -60,10 +65,8 @@ def test_no_table_overflows_from_700_px_up(open_notebook, page):
     for width in (1280, 700, 800, 900, 1000, 1100, 1400):
         # Tall, because JupyterLab does not lay out what is out of sight.
         page.set_viewport_size({"width": width, "height": 12_000})
-        page.wait_for_function(
-            "width => Math.abs(document.querySelector('#jp-main-dock-panel').getBoundingClientRect().right - width) < 45",
-            arg=width,
-        )
+        edge = "document.querySelector('#jp-main-dock-panel').getBoundingClientRect().right"
+        page.wait_for_function(f"Math.abs({edge} - {width}) < 45")
         assert page.evaluate(CLIPPED) == [], f"at {width} px"
         assert page.locator(".jp-OutputArea-output").evaluate_all(
             "outputs => outputs.every((output) => output.scrollWidth <= output.clientWidth + 1)"

@@ -169,8 +169,8 @@ def test_the_heat_maps_axis_keeps_the_block_numbers_in_the_tables_order(page):
     record.ranks[0]["grad_norms"].extend({"step": [0] * 3, "layer": names, "grad_norm": [1.0, 2.0, 3.0]})
     page.set_viewport_size({"width": 450, "height": 900})
     page.evaluate(
-        "() => { window.written = []; const context = CanvasRenderingContext2D.prototype, fill = context.fillText;"
-        "context.fillText = function (text, ...rest) { written.push(String(text)); fill.call(this, text, ...rest); }; }"
+        "() => { window.written = [];"
+        "CanvasRenderingContext2D.prototype.fillText = (text) => written.push(String(text)); }"
     )
     shown(page, record)
     page.wait_for_function("written.some((text) => text.includes('weight'))")
