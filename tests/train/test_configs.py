@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import sys
 
@@ -68,6 +69,47 @@ def test_a_legacy_encoding_is_read_with_a_warning(load):
         assert load(CLEAN.encode("cp1252")) == VALUES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["é", "±°×", "══════", "Ã©", "学习 🚀"])
+def test_short_or_odd_text_is_not_taken_for_another_encoding(load, text, encoding):
+    assert load(f"encoding: cp1252\na: {text}".encode(encoding)) == {"encoding": "cp1252", "a": text}
+
+
+def test_bytes_that_are_no_text_are_refused(load):
+    with pytest.raises(NbtrainError, match="save the config as UTF-8"):
+        load(b"a: \x81\x8d\xff")
+
+
+@pytest.mark.parametrize(
+    ("typed", "value", "legacy"),
+    [("00100", 100, 64), ("-010", -10, -8), ("12:30", "12:30", 750), ("1:30.5", "1:30.5", 90.5)],
+)
+def test_octal_and_base_60_are_read_as_typed_with_a_warning(load, typed, value, legacy):
+    with pytest.warns(NbtrainWarning, match=f"train.yaml, line 2: {typed} is read as .* reads {legacy};"):
+        assert load(f"a: 1\nb: [{typed}]").b == [value]
+    with pytest.warns(NbtrainWarning, match=f"the override of a: {typed} is read as"):
+        assert load("a: 1", overrides=f"a={typed}").a == value
+
+
+def test_numbers_with_one_meaning_give_no_warning(load):
+    config = load("a: [0, 007, 0x10, 1_000, 00.5, '00100', .inf, -0]\nb: .nan", overrides=["c=", "d=[1, x]"])
+    assert (config.a, config.c, config.d) == ([0, 7, 16, 1000, 0.5, "00100", math.inf, 0], None, [1, "x"])
+    assert math.isnan(config.b)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"lr": 1, /* size */ "url": "http://a/*b*/ // c"}',
+        '// it\'s for "tests"\n{\n"lr": 1 // rate\n, "url": /* a\nb */ "http://a/*b*/ // c"}',
+        '{"lr": 1,// rate\n "url": "http://a/*b*/ // c", # and a comma too many\n}',
+        "lr: 1\nurl: http://a/*b*/ // c",
+    ],
+)
+def test_comments_in_json_are_no_part_of_keys_or_values(load, content):
+    assert load(content) == {"lr": 1, "url": "http://a/*b*/ // c"}
+
+
 def growing(first, later):
     return "\n".join([first, *(later.format(now=n, before=n - 1) for n in range(1, 40))])
 
@@ -81,10 +123,10 @@ def growing(first, later):
         (CLEAN.replace("0.99", "'${beta2}'"), r"line 4: optimizer.betas.1: .*'beta2' not found"),
         (CLEAN.replace("${epochs}", "epochs"), "line 6: steps: 'epochs' is not a number"),
         (CLEAN.replace("100}", "100"), "line 6: steps: a reference is not of the form"),
-        (CLEAN.replace("epochs: ", "epochs:\u00a0"), "line 5: U\\+00A0"),
+        (CLEAN.replace("epochs: ", "epochs:\u00a0"), r"line 6: .*line 5 is 'epochs:\\xa03'"),
         ("data:\n  root:\u00a0/images", "line 2: U\\+00A0"),
-        (f"```yaml\n{CLEAN}```", "line 1: .*Markdown fence"),
-        ('// settings\n{"a": 1}', "line 1: a comment starts with #"),
+        (f"```yaml\n{CLEAN}```", "line 1: .*line 1 is '```yaml'"),
+        ('// settings\n{"a": 1, /* two\nlines */\n "b": "${c}"}', "line 4: b: "),
         ('{"a": 1,\n "b": "${c}"}', "line 2: b: "),
         (CLEAN + "epochs: 4", "line 7: epochs is already set on line 5"),
         (CLEAN.replace("0.99]", "0.99"), "line 5: .*from line 4"),

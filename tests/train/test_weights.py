@@ -1,7 +1,12 @@
 import argparse
+import collections
+import datetime
+import decimal
+import json
 import pathlib
 import pickle
 import sys
+import uuid
 import zipfile
 
 import numpy as np
@@ -12,7 +17,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from nbtrain import NbtrainError, distributed
-from nbtrain.train import load_weights, read_weights
+from nbtrain.train import load_weights, read_weights, resume, save_checkpoint
 from nbtrain.train.checkpoint import unpickling
 from tests.jobs.support import spawn
 
@@ -325,6 +330,7 @@ def test_a_tied_weight_saved_once_is_not_missing_and_a_real_child_may_be_called_
     [
         ("argparse\nNamespace", argparse.Namespace),
         ("pathlib\nPosixPath", pathlib.Path),
+        ("torch.torch_version\nTorchVersion", type(torch.__version__)),
         ("numpy\ndtype", unpickling.DATA["numpy.dtype"]),
         ("numpy.core.numeric\n_frombuffer", unpickling.DATA["numpy.core.numeric._frombuffer"]),
     ],
@@ -335,6 +341,111 @@ def test_a_pickle_cannot_change_the_classes_and_functions_that_it_may_name(path,
     with pytest.raises(NbtrainError):
         read_weights(path)
     assert not hasattr(target, "marker")
+
+
+PLAIN_VALUES = {
+    "version": torch.__version__,
+    "when": datetime.datetime(2024, 5, 6, 7, 8, tzinfo=datetime.timezone.utc),
+    "others": [datetime.date(2024, 5, 6), datetime.time(7), datetime.timedelta(3), decimal.Decimal("0.1")],
+    "builtins": [range(3), slice(1, None), frozenset([1]), {2}, 1j],
+}
+
+
+@pytest.mark.parametrize("protocol", [None, 2, 5])
+def test_plain_values_beside_the_weights_need_no_trust(path, protocol):
+    content = {
+        "w": np.ones(2),
+        "recent": collections.deque([1.0, 2.0], 5),
+        "id": uuid.UUID(int=1),
+        **PLAIN_VALUES,
+    }
+    if protocol is None:
+        torch.save(content, path)
+    else:
+        path.write_bytes(pickle.dumps(content, protocol))
+    assert read_weights(path)["w"].tolist() == [1, 1]
+
+
+def test_plain_values_come_back_from_a_checkpoint_as_they_were(tmp_path):
+    save_checkpoint(tmp_path, 1, extra=PLAIN_VALUES)
+    extra = resume(tmp_path).extra
+    assert extra == PLAIN_VALUES
+    assert extra["version"] > "2.5.99"
+
+
+def write_shards(model, folder, name="model.safetensors", save=save_file):
+    stem, suffix = name.split(".")
+    shard_of = {
+        key: f"{stem}-0000{1 + key.startswith('head')}-of-00002.{suffix}" for key in model.state_dict()
+    }
+    for shard in set(shard_of.values()):
+        save(
+            {key: value for key, value in model.state_dict().items() if shard_of[key] == shard},
+            folder / shard,
+        )
+    index = folder / f"{name}.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": shard_of}), encoding="utf-8-sig")
+    return index
+
+
+@pytest.mark.parametrize("kind", [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])
+def test_shards_load_from_their_folder_or_their_index(tmp_path, kind):
+    source = net()
+    index = write_shards(source, tmp_path, *kind)
+    torch.save({"lr": 0.1}, tmp_path / "training_args.bin")
+    for given in (tmp_path, index):
+        target = net()
+        load_weights(target, given)
+        assert same(source, target)
+
+
+def test_a_folder_with_one_model_loads_and_one_with_two_asks_which(tmp_path):
+    save_file({"w": torch.tensor(1)}, tmp_path / "adapter_model.safetensors")
+    assert read_weights(tmp_path) == {"w": 1}
+    save_file({"w": torch.tensor(2)}, tmp_path / "ema.safetensors")
+    with pytest.raises(NbtrainError, match=r"adapter_model\.safetensors, ema\.safetensors; pass one"):
+        read_weights(tmp_path)
+
+
+def test_shards_that_are_not_all_there_are_named(tmp_path):
+    index = write_shards(net(), tmp_path)
+    first, second = sorted(tmp_path.glob("*.safetensors"))
+    with pytest.raises(NbtrainError, match="one shard; its folder"):
+        load_weights(net(), first)
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(NbtrainError, match=r"says that head\.weight is in model-00002"):
+        read_weights(tmp_path)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=r"lists model-00002-of-00002\.safetensors, which"):
+        read_weights(tmp_path)
+    for content, words in [
+        ('{"weight_map": {"w": "../w.safetensors"}}', "not a file in its folder"),
+        ('{"hidden_size": 4}', "not an index"),
+        ('{"weight_map', "not valid JSON"),
+    ]:
+        index.write_text(content)
+        with pytest.raises(NbtrainError, match=words):
+            read_weights(index)
+    index.unlink()
+    with pytest.raises(NbtrainError, match="not their index"):
+        read_weights(tmp_path)
+
+
+def test_weights_under_a_json_name_still_load(tmp_path):
+    save_file({"w": torch.tensor(1)}, tmp_path / "weights.json")
+    assert read_weights(tmp_path / "weights.json") == {"w": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+def test_a_model_that_transformers_sharded_loads(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=2, n_head=2)
+    source, target = transformers.GPT2LMHeadModel(config), transformers.GPT2LMHeadModel(config)
+    source.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert load_weights(target, tmp_path).missing_keys == []
+    assert same(source, target)
 
 
 def test_settings_beside_pickled_arrays_are_passed_over(path):

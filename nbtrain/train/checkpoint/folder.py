@@ -65,9 +65,9 @@ def save_checkpoint(
     parts = state.checked_parts(usual | others)
     path = Path(folder).expanduser() / f"step-{step:08d}.pt"
     with region("checkpoint"):
-        content = state.take(int(step), parts, dict(extra or {}), group)
+        content = state.collect(int(step), parts, dict(extra or {}), group)
         if is_main(group):
-            # What killed writers left may be what is filling the disk.
+            # Partial files from killed processes may be filling the disk.
             for partial in path.parent.glob(f".step-*{PARTIAL_SUFFIX}"):
                 partial.unlink(missing_ok=True)
         save_on_main(content, path, group)
@@ -75,13 +75,13 @@ def save_checkpoint(
             earlier = [found for number, found in _newest_first(path.parent) if number < step]
             for old in earlier[keep - 1 :] if keep else ():
                 old.unlink(missing_ok=True)
-            _warn_of_later(path, step)
-            _warn_of_code(path)
+            _warn_if_later_exists(path, step)
+            _warn_if_trust_is_needed(path)
     return path
 
 
-def _warn_of_later(path: Path, step: int) -> None:
-    """A folder that an earlier run went further in would give that run's weights to `resume`."""
+def _warn_if_later_exists(path: Path, step: int) -> None:
+    """If an earlier run saved higher steps in this folder, `resume` would load that run's weights."""
     later = (found for number, found in _newest_first(path.parent) if number > step)
     if chosen := next(filter(is_intact, later), None):
         warnings.warn(
@@ -92,8 +92,8 @@ def _warn_of_later(path: Path, step: int) -> None:
         )
 
 
-def _warn_of_code(path: Path) -> None:
-    """Better now than on the day that the checkpoint is needed."""
+def _warn_if_trust_is_needed(path: Path) -> None:
+    """Warn when saving, so that the user does not find out only on resuming."""
     named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     if unsafe := sorted(set(named) - unpickling.DATA.keys()):
         warnings.warn(

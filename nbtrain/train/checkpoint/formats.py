@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,13 @@ from nbtrain.units import format_bytes
 
 # The pickled number with which torch.save began its files before they were zip archives.
 _LEGACY_TORCH = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# What failed downloads leave in place of weights.
+_NOT_WEIGHTS = {
+    rb"\Z": "is empty, so its writing or download was cut short; copy or download it again",
+    rb"\W*version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
+    rb"(?i)\W*<(!doctype|html|\?xml)": "is a web page, not the weights; download the direct link",
+    rb"\x1f\x8b\x08": "is compressed with gzip; unpack it first",
+}
 
 
 class WeightsError(NbtrainError):
@@ -28,15 +36,14 @@ class MissingFileError(WeightsError, FileNotFoundError):
 
 def read_file(path: Path, *, trust: bool, skip_settings: bool = False) -> Any:
     """The file's content, on the CPU. The format is told from its bytes, as names are often wrong."""
-    if path.is_dir():
-        raise WeightsError(f"{path} is a folder; pass one file in it, such as latest_checkpoint(folder)")
     if not path.exists():
         raise MissingFileError(f"there is no file {path.absolute()}; check the path")
     with path.open("rb") as file:
         head = file.read(256)
         file.seek(0)
-        if problem := _not_weights(head):
-            raise WeightsError(f"{path} {problem}")
+        for start, problem in _NOT_WEIGHTS.items():
+            if re.match(start, head):
+                raise WeightsError(f"{path} {problem}")
         try:
             return _read(path, file, head, trust, skip_settings)
         except unpickling.ForbiddenGlobalError as error:
@@ -59,19 +66,6 @@ def read_file(path: Path, *, trust: bool, skip_settings: bool = False) -> Any:
             ) from error
 
 
-def _not_weights(head: bytes) -> str | None:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not head:
-        return "is empty, so its writing or download was cut short; copy or download it again"
-    if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository"
-    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "is a web page, not the weights; download it again from the direct link to the file"
-    if head.startswith(b"\x1f\x8b\x08"):
-        return "is compressed with gzip; unpack it first"
-    return None
-
-
 def _read(path: Path, file: IO[bytes], head: bytes, trust: bool, skip_settings: bool) -> Any:
     is_zip = head.startswith(b"PK\x03\x04")
     # A safetensors file starts with its header's length in eight bytes, and then that header as JSON.
@@ -88,17 +82,18 @@ def _read(path: Path, file: IO[bytes], head: bytes, trust: bool, skip_settings: 
             raise WeightsError(f"{path} is a zip archive of other files ({names[0]}, ...); unpack it first")
         if not trust and any(name.endswith("/constants.pkl") for name in names):
             raise unpickling.ForbiddenGlobalError("a TorchScript program")
+    allowed = unpickling.DATA | (unpickling.SETTINGS if skip_settings else {})
     if is_zip or _LEGACY_TORCH in head[:32]:
         if trust:
             return torch.load(file, map_location="cpu", weights_only=False)
-        return unpickling.load_torch(file, unpickling.DATA | (unpickling.SETTINGS if skip_settings else {}))
+        return unpickling.load_torch(file, allowed)
     # Pickles of protocol 2 and later say so; older ones start with a mark, a dict or a class.
     if head[:1] not in b"\x80(}c":
         raise WeightsError(
             f"{path} starts with {head[:16]!r}, so it is damaged or in an unknown format; "
             "pass a torch, safetensors, .npz or .pkl file"
         )
-    return pickle.load(file, encoding="latin1") if trust else unpickling.load_pickle(file)
+    return pickle.load(file, encoding="latin1") if trust else unpickling.load_pickle(file, allowed)
 
 
 def _read_npz(file: IO[bytes], trust: bool) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _WEIGHT_NORM = re.compile(r"\bparametrizations\.(\w+)\.original([01])$")
 
 
 @dataclass(frozen=True)
-class Fit:
+class MatchedWeights:
     """Tensors under the module's own keys, checked but not yet loaded."""
 
     module: nn.Module
@@ -32,19 +32,21 @@ class Fit:
         self.module.load_state_dict(self.state, strict=False)
 
 
-def fit(
+def match_weights(
     module: nn.Module, given: Mapping[str, Any], source: str, *, strict: bool, left_out: Iterable[str] = ()
-) -> Fit:
+) -> MatchedWeights:
     """Match `given` to the module without changing it. Keys `left_out` on purpose may be missing."""
     own = module.state_dict(keep_vars=True)
     plain = {key: plain_name(module, key) for key in own}
-    key_of = {_older(name): key for key, name in plain.items()}
+    key_of = {_legacy_name(name): key for key, name in plain.items()}
     key_of |= {name: key for key, name in plain.items()} | {key: key for key in own}
-    # A module may have a real child called "module", so peel off as many as give the best match.
-    peel = max(range(3), key=lambda count: sum(_peeled(name, count) in key_of for name in given))
+    # A module may have a real child called "module", so strip as many prefixes as give the best match.
+    wrappers = max(
+        range(3), key=lambda count: sum(_without_wrappers(name, count) in key_of for name in given)
+    )
 
     def find(name: str) -> str | None:
-        return key_of.get(_peeled(name, peel)) or key_of.get(name)
+        return key_of.get(_without_wrappers(name, wrappers)) or key_of.get(name)
 
     state = OrderedDict((key, value) for name, value in given.items() if (key := find(name)))
     # Without its version numbers, a layer would take the state for an old one and convert it.
@@ -55,8 +57,8 @@ def fit(
             f"no key of {source} matches the module: it has {sample_of(given, 3)}, and the module has "
             f"{sample_of(plain.values(), 3) or 'none'}; {_advice(given, list(plain.values()))}"
         )
-    if hollow := [plain[key] for key in state if getattr(own[key], "is_meta", False)]:
-        raise WeightsError(f"{hollow[0]} is on the meta device; call module.to_empty(device=...) first")
+    if on_meta := [plain[key] for key in state if getattr(own[key], "is_meta", False)]:
+        raise WeightsError(f"{on_meta[0]} is on the meta device; call module.to_empty(device=...) first")
     _require_shapes(own, state, plain, source)
     # A tied weight may be saved under one name only, and old files lack BatchNorm's counter.
     filled = {id(own[key]) for key in state if isinstance(own[key], Tensor)}
@@ -77,15 +79,15 @@ def fit(
             f"{source} does not fit the module: {' and '.join(counts)}; "
             "load_weights takes rename= and ignore=, or strict=False to load what matches"
         )
-    return Fit(module, state, [plain[key] for key in missing], unexpected)
+    return MatchedWeights(module, state, [plain[key] for key in missing], unexpected)
 
 
-def _older(name: str) -> str:
-    """The name that the first `weight_norm` gave a parameter, which torch itself still loads."""
+def _legacy_name(name: str) -> str:
+    """The name that the deprecated `weight_norm` gave a parameter, which torch itself still loads."""
     return _WEIGHT_NORM.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", name)
 
 
-def _peeled(name: str, count: int) -> str:
+def _without_wrappers(name: str, count: int) -> str:
     name = ".".join(part for part in name.split(".") if part != COMPILED)
     for _ in range(count):
         name = name.removeprefix(f"{PARALLEL}.")

@@ -10,11 +10,11 @@ from nbtrain.errors import ArgumentError, ArgumentTypeError
 Prefixes = str | Iterable[str] | None
 
 
-def sample_of(names: Iterable[str], most: int = 6) -> str:
+def sample_of(names: Iterable[str], limit: int = 6) -> str:
     """The first few names, for a message."""
     distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
+    more = f" and {len(distinct) - limit} more" if len(distinct) > limit else ""
+    return ", ".join(distinct[:limit]) + more
 
 
 def _rest(key: str, prefix: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds: the state of named parts, taken from them and put back."""
+"""What a checkpoint holds: the state of named parts, collected from them and restored."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nbtrain.distributed.collectives import gather_objects
 from nbtrain.distributed.ranks import Group, is_initialized, is_main, rank, world_size
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainWarning
 from nbtrain.train.checkpoint.formats import WeightsError
-from nbtrain.train.checkpoint.loading import fit
-from nbtrain.train.checkpoint.unpickling import real
+from nbtrain.train.checkpoint.loading import match_weights
+from nbtrain.train.checkpoint.unpickling import from_stand_in
 from nbtrain.train.seeding import random_state, set_random_state
 from nbtrain.train.wrappers import plain_name
 
@@ -53,7 +53,7 @@ def _is_sharded(module: nn.Module) -> bool:
     return wrapped or any(hasattr(parameter, "full_tensor") for parameter in module.parameters())
 
 
-def take(
+def collect(
     step: int, parts: Mapping[str, Any], extra: Mapping[str, Any], group: Group
 ) -> dict[str, Any] | None:
     """The checkpoint's content on rank 0, and None elsewhere. Every rank must call it."""
@@ -83,7 +83,7 @@ def _as_data(value: Any) -> Any:
         return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
     if type(value) in (dict, defaultdict):
         return {key: _as_data(item) for key, item in value.items()}
-    return type(value)(map(_as_data, value)) if type(value) in (list, tuple) else real(value)
+    return type(value)(map(_as_data, value)) if type(value) in (list, tuple) else from_stand_in(value)
 
 
 def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def restore(content: Any, parts: Mapping[str, Any], path: Path, group: Group) ->
     # A rank that is new keeps its own generators; copies of another's would repeat its data.
     states = content | (ranks[index] if index < len(ranks) else {})
     modules = [
-        fit(part, states[name], f"the {name} in {path}", strict=True)
+        match_weights(part, states[name], f"the {name} in {path}", strict=True)
         for name, part in parts.items()
         if isinstance(part, nn.Module)
     ]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import codecs
 import collections
+import datetime
+import decimal
 import functools
 import pathlib
 import pickle
@@ -14,6 +16,7 @@ from typing import IO, Any, SupportsIndex
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 
 class ForbiddenGlobalError(pickle.UnpicklingError):
@@ -73,6 +76,10 @@ def _empty_dict(*_ignored: Any) -> dict[Any, Any]:
     return {}
 
 
+def _empty_list(*_ignored: Any) -> list[Any]:
+    return []
+
+
 def _empty_bytes() -> bytes:
     return b""
 
@@ -93,7 +100,7 @@ _TYPES: dict[type, type] = {
 }
 
 
-def real(value: Any) -> Any:
+def from_stand_in(value: Any) -> Any:
     """What a stand-in stands for. Any other value is returned as it is."""
     if isinstance(value, _Array):
         return np.asarray(value)
@@ -102,12 +109,20 @@ def real(value: Any) -> Any:
     return _TYPES.get(value, value) if isinstance(value, type) else value
 
 
-# Rebuilt faithfully.
+# Classes that a file may name without trust, and that are rebuilt as they were.
 DATA: dict[str, Any] = {
     "argparse.Namespace": argparse.Namespace,
     "types.SimpleNamespace": types.SimpleNamespace,
     "collections.defaultdict": _empty_dict,
     "builtins.bytes": _empty_bytes,
+    "builtins.xrange": range,  # its name in protocol 2
+    **{
+        f"{kind.__module__}.{kind.__name__}": kind
+        for kind in (
+            *(range, slice, set, frozenset, complex, decimal.Decimal, TorchVersion),
+            *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
+        )
+    },
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     **{
@@ -126,11 +141,13 @@ DATA: dict[str, Any] = {
     },
     **{f"builtins.{kind.__name__}": stand_in for stand_in, kind in _TYPES.items()},
 }
-# Dropped, which only a reader that wants nothing but the weights can afford.
+# Also allowed when only the weights are wanted, since these are dropped instead of rebuilt.
 SETTINGS: dict[str, Any] = dict.fromkeys(
     (
         "typing.Any",
         "builtins.object",
+        "fractions.Fraction",
+        "uuid.UUID",
         "omegaconf.base.ContainerMetadata",
         "omegaconf.base.Metadata",
         "omegaconf.dictconfig.DictConfig",
@@ -138,25 +155,32 @@ SETTINGS: dict[str, Any] = dict.fromkeys(
         *(f"omegaconf.nodes.{kind}Node" for kind in ("Any", "Boolean", "Float", "Integer", "Path", "String")),
     ),
     _Skipped,
-)
+) | {"collections.deque": _empty_list}  # torch's reader appends to nothing but lists
 
 
 class _DataUnpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], allowed: dict[str, Any]) -> None:
+        super().__init__(file, encoding="latin1")
+        self._allowed = {
+            **allowed,
+            "collections.OrderedDict": collections.OrderedDict,
+            "_codecs.encode": _encode,
+        }
+
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        allowed = {**DATA, "collections.OrderedDict": collections.OrderedDict, "_codecs.encode": _encode}
-        if full_name not in allowed:
+        if full_name not in self._allowed:
             raise ForbiddenGlobalError(full_name)
         # A pickle can set attributes on whatever it is given, so it gets nothing that would keep them.
-        found = allowed[full_name]
-        if found in (argparse.Namespace, pathlib.Path):
+        found = self._allowed[full_name]
+        if found in (argparse.Namespace, pathlib.Path, TorchVersion):
             return _Skipped
         return found if isinstance(found, type) else functools.partial(found)
 
 
-def load_pickle(file: IO[bytes]) -> Any:
+def load_pickle(file: IO[bytes], allowed: dict[str, Any]) -> Any:
     """A plain pickle of containers and arrays. Paths and parsed arguments in it are dropped."""
-    return _DataUnpickler(file, encoding="latin1").load()
+    return _DataUnpickler(file, allowed).load()
 
 
 def load_torch(file: IO[bytes], allowed: dict[str, Any]) -> Any:

@@ -15,14 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from nbtrain.errors import ArgumentTypeError
-from nbtrain.train.checkpoint.formats import WeightsError, read_file
-from nbtrain.train.checkpoint.loading import fit
+from nbtrain.train.checkpoint.formats import WeightsError
+from nbtrain.train.checkpoint.loading import match_weights
 from nbtrain.train.checkpoint.prefixes import KeyEdit, Prefixes, sample_of
+from nbtrain.train.checkpoint.shards import is_shard, read_model
 from nbtrain.train.wrappers import require_module
 
 # Where training scripts put the weights among the rest of a checkpoint.
 _USUAL_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
-_DEEPEST = 32
+MAX_DEPTH = 32
 
 
 class Weights(dict[str, Tensor]):
@@ -59,6 +60,7 @@ def read_weights(
 ) -> Weights:
     """The tensors of a torch, Lightning, safetensors, .npz or .pkl file, on the CPU.
 
+    `path` may also be a Hugging Face model's folder, or the `*.index.json` of its shards.
     Prefixes match whole components at the start of a key, and one that matches nothing is an error.
     `only` and `ignore` choose keys; `rename` moves them; `copy` adds them under a second prefix.
     `entry` picks a part of a checkpoint, such as "ema". The file cannot run code unless `trust=True`.
@@ -90,7 +92,8 @@ def load_weights(
     """
     require_module(module, "load_weights")
     weights, left_out = _read(path, KeyEdit(only, ignore, rename, copy, strip_prefix), entry, trust)
-    matched = fit(module, weights, str(path), strict=strict, left_out=left_out)
+    source = f"{path} (one shard; its folder gives them all)" if is_shard(Path(path)) else str(path)
+    matched = match_weights(module, weights, source, strict=strict, left_out=left_out)
     matched.load()
     return LoadedWeights(matched.missing, matched.unexpected, weights.epoch, weights.step)
 
@@ -101,7 +104,7 @@ def _read(
     if not isinstance(path, str | os.PathLike):
         hint = ", as latest_checkpoint gives when there is none" if path is None else ""
         raise ArgumentTypeError(f"the path is {path!r:.60}{hint}; pass the path of a file of weights")
-    content = read_file(Path(path).expanduser(), trust=trust, skip_settings=True)
+    content = read_model(Path(path).expanduser(), trust=trust)
     if isinstance(content, nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping):
@@ -125,8 +128,8 @@ def _read(
 
 def _tensors(tree: Mapping[Any, Any] | nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Nested dicts flattened with dots, without what is not a tensor."""
-    if len(path) > _DEEPEST:
-        raise WeightsError(f"the entry {path[0]!r} is nested without end; the file is not a dict of tensors")
+    if len(path) > MAX_DEPTH:
+        raise WeightsError(f"the entry {path[0]!r} is nested too deeply; the file is not a dict of tensors")
     for key, value in (tree.state_dict() if isinstance(tree, nn.Module) else tree).items():
         here = (*path, str(key))
         if isinstance(value, Tensor):

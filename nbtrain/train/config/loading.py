@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbtrain.errors import ArgumentError, ArgumentTypeError
+from nbtrain.errors import ArgumentError, ArgumentTypeError, import_extra
 from nbtrain.train.config.resolvers import IMPORTING, omegaconf, register_resolvers
 
 if TYPE_CHECKING:
@@ -33,8 +33,10 @@ def load_config(
     """
     register_resolvers()
     api = omegaconf().OmegaConf
-    # It needs PyYAML, which comes with omegaconf.
+    import_extra("charset_normalizer", "config", "Reading a config")
+    # Imported late, because it needs the packages of the "config" extra.
     from nbtrain.train.config.yaml_file import read_yaml
+    from nbtrain.train.config.yaml_values import read_value
 
     if not sources:
         raise ArgumentError("load_config got nothing to load; pass the path of a YAML file")
@@ -47,21 +49,21 @@ def load_config(
             )
         content, found = (source, {}) if isinstance(source, Mapping) else read_yaml(Path(source).expanduser())
         places |= found
-        with _Blame(places, "a dict" if isinstance(source, Mapping) else str(source)):
+        with _ExplainErrors(places, "a dict" if isinstance(source, Mapping) else str(source)):
             config.merge_with(api.create(content, flags=_OBJECTS))
     for override in _listed(overrides):
         name, value = override.partition("=")[::2] if isinstance(override, str) else override
         key, place = _split(name), f"the override of {name}"
         places = {other: at for other, at in places.items() if other[: len(key)] != key} | {key: place}
-        with _Blame({}, place):
+        with _ExplainErrors({}, place):
             if isinstance(override, str):
-                config.merge_with_dotlist([f"{name.strip()}={value}"])
+                api.update(config, name.strip(), read_value(value, place))
             else:
                 api.update(config, name, value)
     if not resolve:
         return config  # type: ignore[no-any-return]
-    _References(api.to_container(config), places).check()
-    return api.create(_followed(config, (), places), flags=_OBJECTS)  # type: ignore[no-any-return]
+    _ExpansionLimit(api.to_container(config), places).check()
+    return api.create(_resolved(config, (), places), flags=_OBJECTS)  # type: ignore[no-any-return]
 
 
 def _listed(overrides: Iterable[str] | Mapping[str, Any]) -> list[Any]:
@@ -85,7 +87,7 @@ def _error(places: Mapping[Key, str], key: Key, problem: str, source: str = "the
     return ConfigError(f"{place}: {'.'.join(key)}: {problem}" if key else f"{place}: {problem}")
 
 
-class _Blame:
+class _ExplainErrors:
     """Turns an error of OmegaConf's into one that gives the file and the line."""
 
     def __init__(self, places: Mapping[Key, str], source: str = "the config", key: Key = ()) -> None:
@@ -111,7 +113,7 @@ class _Blame:
         raise _error(self._places, key, problem, self._source) from error
 
 
-def _followed(node: Any, key: Key, places: Mapping[Key, str], inside: tuple[int, ...] = ()) -> Any:
+def _resolved(node: Any, key: Key, places: Mapping[Key, str], inside: tuple[int, ...] = ()) -> Any:
     """The node as plain data, with each reference replaced by its value."""
     api = omegaconf().OmegaConf
     if isinstance(node, str):
@@ -124,13 +126,13 @@ def _followed(node: Any, key: Key, places: Mapping[Key, str], inside: tuple[int,
     values = {}
     for name in node.keys() if api.is_dict(node) else range(len(node)):
         here = (*key, str(name))
-        with _Blame(places, key=here):
+        with _ExplainErrors(places, key=here):
             value = "???" if api.is_missing(node, name) else node[name]
-        values[name] = _followed(value, here, places, (*inside, id(node)))
+        values[name] = _resolved(value, here, places, (*inside, id(node)))
     return values if api.is_dict(node) else list(values.values())
 
 
-class _References:
+class _ExpansionLimit:
     """Counts the look-ups that references stand for, because OmegaConf repeats each one in full."""
 
     def __init__(self, root: Any, places: Mapping[Key, str]) -> None:
@@ -158,7 +160,7 @@ class _References:
                 needs.append((*(key[: -len(dots)] if dots else ()), *_split(name)))
 
     def _cost(self, key: Key) -> int:
-        from nbtrain.train.config.yaml_file import MOST_REPEATED
+        from nbtrain.train.config.yaml_file import MAX_EXPANDED_VALUES
 
         # A path may lead through another reference, which is then what it costs.
         while key and key not in self._nodes:
@@ -169,7 +171,7 @@ class _References:
             # Set first, so that a circle ends here; OmegaConf reports those.
             self._costs[key] = 1
             cost = self._costs[key] = 1 + sum(map(self._cost, self._nodes[key]))
-            if cost > MOST_REPEATED + len(self._nodes):
-                problem = f"its references expand to more than {MOST_REPEATED:,} values; nest them less"
+            if cost > MAX_EXPANDED_VALUES + len(self._nodes):
+                problem = f"its references expand to more than {MAX_EXPANDED_VALUES:,} values; nest them less"
                 raise _error(self._places, key, problem)
         return self._costs[key]

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbtrain.errors import ArgumentError, import_extra
 
-_LONGEST_RANGE = 100_000
-_MOST_BITS = 4096
+MAX_RANGE_LENGTH = 100_000
+MAX_BITS = 4096
 
 
 def omegaconf() -> Any:
@@ -29,7 +29,7 @@ def register_resolvers(*, imports: bool = False) -> None:
     OmegaConf.create({"steps": "${times:100,3}"}).steps
     """
     api = omegaconf().OmegaConf
-    resolvers = _CALCULATING | (IMPORTING if imports else {})
+    resolvers = _ARITHMETIC | (IMPORTING if imports else {})
     # OmegaConf 2.4 gave the modern call the name that the legacy one has in 2.3.
     renamed = "replace" in inspect.signature(api.register_resolver).parameters
     register = api.register_resolver if renamed else api.register_new_resolver
@@ -51,13 +51,13 @@ def _number(value: Any) -> Any:
 
 
 def _bounded(value: Any) -> Any:
-    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
-        raise ArgumentError(f"the result has more than {_MOST_BITS} bits; check the numbers")
+    if isinstance(value, int) and value.bit_length() > MAX_BITS:
+        raise ArgumentError(f"the result has more than {MAX_BITS} bits; check the numbers")
     return value
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if abs(base) > 1 and exponent * math.log2(abs(base)) > _MOST_BITS:
+    if abs(base) > 1 and exponent * math.log2(abs(base)) > MAX_BITS:
         raise ArgumentError(f"{base} to the power {exponent} is too large; check the numbers")
     if isinstance(result := base**exponent, complex):
         raise ArgumentError(f"{base} to the power {exponent} is not a real number; check the numbers")
@@ -69,8 +69,8 @@ def _range(*limits: Any) -> list[int]:
     if any(number != int(number) for number in numbers):
         raise ArgumentError(f"range got {numbers}; pass whole numbers")
     values = range(*map(int, numbers))
-    if values[_LONGEST_RANGE:]:
-        raise ArgumentError(f"{values} has more than {_LONGEST_RANGE:,} items; pass a shorter one")
+    if values[MAX_RANGE_LENGTH:]:
+        raise ArgumentError(f"{values} has more than {MAX_RANGE_LENGTH:,} items; pass a shorter one")
     return list(values)
 
 
@@ -88,7 +88,7 @@ def _imported(name: str, fits: Callable[[Any], bool], kind: str) -> Any:
 
 
 # Lambdas, because OmegaConf checks a resolver's arguments against its annotations.
-_CALCULATING: dict[str, Any] = {
+_ARITHMETIC: dict[str, Any] = {
     "add": lambda *terms: sum(map(_number, terms)),
     "subtract": lambda a, b: _number(a) - _number(b),
     # Python's own integers, which cannot overflow as NumPy's do.

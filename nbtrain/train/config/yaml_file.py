@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import codecs
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from nbtrain.errors import NbtrainError, NbtrainWarning
+from nbtrain.train.config.yaml_values import TAG, Loader
 
 Key = tuple[str, ...]
 
-MOST_REPEATED = 10_000
-_DEEPEST = 50
+MAX_EXPANDED_VALUES = 10_000
+MAX_DEPTH = 50
 # As indentation or after a key's colon, where text pasted from a web page has them.
 _INVISIBLE = re.compile(r"[ -]*(?:[\w.-]+:)?([\u00a0\u2000-\u200b\u202f\u3000\ufeff])")
-_TAG = "tag:yaml.org,2002:"
+# Strings and YAML's comments come first, so that a "//" inside one is left alone.
+_JSON_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#.*|(?<!:)(//.*|/\*(?s:.*?)(?:\*/|\Z))""")
 
 
 class ConfigError(NbtrainError, ValueError):
@@ -31,43 +34,17 @@ class MissingConfigError(ConfigError, FileNotFoundError):
     """There is no file at the path."""
 
 
-# The C parser, where there is one, also takes a tab between a key and its value.
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """YAML as OmegaConf reads it: 1e-4 is a number and a date is text."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, KeyError, AttributeError) as error:
-            # A value that does not suit its tag, for which PyYAML gives no place.
-            problem = f"not a valid {node.tag.removeprefix(_TAG)}"
-            raise yaml.constructor.ConstructorError(None, None, problem, node.start_mark) from error
-
-
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag not in (f"{_TAG}timestamp", f"{_TAG}value")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-_Loader.add_implicit_resolver(
-    f"{_TAG}float",
-    re.compile(r"[-+]?(?:(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+|\.\d[\d_]*)$", re.ASCII),
-    list("-+.0123456789"),
-)
-# What `yaml.dump` and `OmegaConf.save` write for tuples and paths.
-_Loader.add_constructor(
-    f"{_TAG}python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
-)
-_Loader.add_multi_constructor(
-    f"{_TAG}python/object/apply:pathlib.",
-    lambda loader, _, node: Path(*map(str, loader.construct_sequence(node))),
-)
-
-
 def read_yaml(path: Path) -> tuple[dict[Any, Any], dict[Key, str]]:
     """The file's mapping, and for each key its place, such as "train.yaml, line 4"."""
     text = _decoded(path)
-    # Editors leave tabs on blank lines and before comments, where they cannot mislead.
+    # The parser refuses tabs on blank lines and before comments, where editors leave them.
     text = re.sub(r"(?m)^ *\t[ \t]*(?=#|$)", "", re.sub(r"\r\n?", "\n", text))
+    uncommented = _JSON_COMMENT.sub(
+        lambda found: " " + "\n" * found[1].count("\n") if found[1] else found[0], text
+    )
+    if re.match(r'\s*\{\s*"', uncommented):
+        # JSON as editors' settings have it. YAML would read its comments as parts of keys and values.
+        text = uncommented
     try:
         content = json.loads(text)
     except (ValueError, RecursionError):
@@ -79,9 +56,9 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], dict[Key, str]]:
 def _parsed(text: str, path: Path) -> tuple[dict[Any, Any], dict[Key, str]]:
     try:
         _check_events(text, path)
-        loader = _Loader(text)
+        loader = Loader(text, lambda line: _at(path, line))
         root = loader.get_single_node()
-        if root is None or root.tag == f"{_TAG}null":
+        if root is None or root.tag == f"{TAG}null":
             return {}, {}
         if not isinstance(root, yaml.MappingNode):
             raise ConfigError(f"{_at(path, root.start_mark.line)}: expected lines of the form `key: value`")
@@ -103,21 +80,24 @@ def _at(path: Path, line: int) -> str:
 def _decoded(path: Path) -> str:
     if not path.is_file():
         raise MissingConfigError(f"there is no file {path.absolute()}; check the path")
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        place = _at(path, error.object.count(b"\n", 0, error.start))
-    try:
-        text = None if utf16 or b"\0" in data else data.decode("cp1252")
-    except UnicodeDecodeError:
-        text = None
-    if text is None:
-        raise ConfigError(f"{place}: this is not UTF-8 text; save the config as UTF-8")
-    warnings.warn(
-        f"{place}: not UTF-8, so read as Windows-1252; save it as UTF-8", NbtrainWarning, stacklevel=4
+    # Its guess at what looks like text rejects or garbles short configs, so take any reading, Unicode first.
+    readings = charset_normalizer.from_bytes(
+        path.read_bytes(),
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        threshold=math.inf,
+        preemptive_behaviour=False,
     )
+    reading = min(readings, key=lambda one: one.encoding == "cp1252", default=None)
+    if reading is None:
+        raise ConfigError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save the config as UTF-8")
+    text = str(reading)
+    if reading.encoding == "cp1252":
+        line = next((number for number, line in enumerate(text.split("\n")) if not line.isascii()), 0)
+        warnings.warn(
+            f"{_at(path, line)}: not UTF-8, so read as Windows-1252; save it as UTF-8",
+            NbtrainWarning,
+            stacklevel=4,
+        )
     return text
 
 
@@ -126,29 +106,30 @@ def _check_events(text: str, path: Path) -> None:
     sizes: dict[str, float] = {}
     opened: list[tuple[str | None, float]] = []
     total = repeated = 0.0
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, Loader):
         place = _at(path, event.start_mark.line if event.start_mark else 0)
         if isinstance(event, yaml.AliasEvent):
             # An alias inside its own anchor never ends.
             endless = any(anchor == event.anchor for anchor, _ in opened)
             size = float("inf") if endless else sizes.get(str(event.anchor), 0)
             total, repeated = total + size, repeated + size
-            if repeated > MOST_REPEATED:
+            if repeated > MAX_EXPANDED_VALUES:
                 raise ConfigError(
-                    f"{place}: with *{event.anchor}, the aliases expand to more than {MOST_REPEATED:,} "
+                    f"{place}: with *{event.anchor}, the aliases expand to more than {MAX_EXPANDED_VALUES:,} "
                     "values; nest them less"
                 )
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
             total += 1
-            if len(opened) > _DEEPEST:
-                raise ConfigError(f"{place}: nested more than {_DEEPEST} levels deep; flatten it")
+            if len(opened) > MAX_DEPTH:
+                raise ConfigError(f"{place}: nested more than {MAX_DEPTH} levels deep; flatten it")
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[str(anchor)] = total - before
         elif isinstance(event, yaml.ScalarEvent):
-            if not event.style and _INVISIBLE.match(event.value):
-                raise ConfigError(f"{place}: {_pasted(event.value)}")
+            # YAML would take it for part of the text, and say nothing.
+            if not event.style and (found := _INVISIBLE.match(event.value)):
+                raise ConfigError(f"{place}: U+{ord(found[1]):04X} only looks like a space; type a plain one")
             total += 1
             sizes[str(event.anchor)] = 1
 
@@ -171,28 +152,11 @@ def _places(node: yaml.Node, above: Key, path: Path) -> Iterator[tuple[Key, str]
         yield from _places(value, (*above, name), path)
 
 
-def _pasted(line: str) -> str | None:
-    """What is wrong with a line that was copied from elsewhere, if that is known."""
-    if found := _INVISIBLE.match(line):
-        return f"U+{ord(found[1]):04X} looks like a space, but is not one; type a plain space instead"
-    if line.lstrip().startswith("```"):
-        return "this is a Markdown fence; remove it, and the closing one"
-    return "a comment starts with #, not //" if line.lstrip().startswith("// ") else None
-
-
 def _explained(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
-    mark = error.problem_mark or error.context_mark
-    number = mark.line if mark else 0
-    lines = [*text.split("\n"), ""]
-    line = lines[min(number, len(lines) - 1)]
-    # The parser often notices only on the next line.
-    for near in range(max(number - 1, 0), min(number + 1, len(lines))):
-        if problem := _pasted(lines[near]):
-            return f"{_at(path, near)}: {problem}"
-    if "\t" in line[: len(line) - len(line.lstrip())]:
-        return f"{_at(path, number)}: the line is indented with a tab, which YAML forbids; use spaces"
-    since = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-    context = f" ({error.context}{since})" if error.context else ""
-    return f"{_at(path, number)}: {error.problem}{context}" + (
-        f": {line.strip()[:80]}" if line.strip() else ""
-    )
+    """The parser's own words, and the lines that they are about, with invisible characters spelled out."""
+    lines = text.split("\n")
+    numbers = sorted({mark.line for mark in (error.context_mark, error.problem_mark) if mark}) or [0]
+    context = f" ({error.context} from line {numbers[0] + 1})" if error.context and len(numbers) > 1 else ""
+    quoted = [f"; line {at + 1} is {lines[at][:80]!r}" for at in numbers if at < len(lines) and lines[at]]
+    hint = "; indent with spaces, not tabs" if any("\\t" in line for line in quoted) else ""
+    return f"{_at(path, numbers[-1])}: {error.problem}{context}{''.join(quoted)}{hint}"
