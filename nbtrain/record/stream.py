@@ -1,7 +1,7 @@
 """One table as an Arrow IPC stream on disk, appended to by one process and followed by others.
 
-A stream is only ever appended to, or replaced whole by a rename. So a cut loses the last batch at most,
-a reset never appears without its rows, and totals that are reset every second do not pile up.
+A stream is only ever appended to, or replaced whole by a rename. So a kill loses at most the last batch,
+a reader never sees a reset without its new rows, and totals that are rewritten every second do not pile up.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _WRITING = pa.ipc.IpcWriteOptions(
     compression="zstd" if pa.Codec.is_available("zstd") else None, use_threads=False
 )
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
-_UNREADABLE = (pa.ArrowException, OSError, ValueError, MemoryError)
+_UNREADABLE = (pa.ArrowException, OSError, EOFError, ValueError, MemoryError)
 
 
 def _to_arrow(values: NDArray[Any], kind: Kind) -> Any:
@@ -72,25 +72,25 @@ def _message(batch: Any) -> Any:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema, options=_WRITING) as writer:
         writer.write_batch(batch)
-    whole = sink.getvalue()
-    return whole[8 + int.from_bytes(whole[4:8], "little") : len(whole) - 8]
+    _schema, message = pa.ipc.MessageReader.open_stream(sink.getvalue())
+    return message.serialize()
 
 
 def _merged(batches: Iterable[Any]) -> Iterator[Any]:
-    held: list[Any] = []
+    pending: list[Any] = []
     rows = 0
     for batch in batches:
-        held.append(batch)
+        pending.append(batch)
         rows += batch.num_rows
-        if rows >= _BATCH_ROWS or len(held) >= 2048:
-            yield from pa.Table.from_batches(held).combine_chunks().to_batches()
-            held, rows = [], 0
-    if held:
-        yield from pa.Table.from_batches(held).combine_chunks().to_batches()
+        if rows >= _BATCH_ROWS or len(pending) >= 2048:
+            yield from pa.Table.from_batches(pending).combine_chunks().to_batches()
+            pending, rows = [], 0
+    if pending:
+        yield from pa.Table.from_batches(pending).combine_chunks().to_batches()
 
 
 class StreamWriter:
-    """Keeps a file in step with a table. It holds no descriptor, so forked workers inherit none."""
+    """Keeps a file up to date with a table. It holds no descriptor, so forked workers inherit none."""
 
     def __init__(self, path: Path, columns: Columns) -> None:
         self.cursor = Cursor()
@@ -99,8 +99,7 @@ class StreamWriter:
         self._schema = pa.schema([(name, _TYPES[kind]) for name, kind in columns.items()])
         # `generation` counts resets, and `edition` every replacement of the file.
         self._generation = self._edition = self._size = 0
-        # Bytes in small, uncompressed batches.
-        self._loose = 0
+        self._uncompressed_bytes = 0
 
     @property
     def extent(self) -> list[int] | None:
@@ -116,18 +115,18 @@ class StreamWriter:
                 file.seek(self._size)
                 for batch in self._split(delta):
                     if batch.get_total_buffer_size() < _SMALL_BYTES:
-                        self._loose += file.write(batch.serialize())
+                        self._uncompressed_bytes += file.write(batch.serialize())
                     else:
                         file.write(_message(batch))
                 self._size = file.tell()
         self.cursor = delta.cursor
 
-    def compact(self, allowance: int) -> None:
-        """Merge and compress small batches once they exceed `allowance` bytes and a quarter of the file.
+    def compact(self, max_bytes: int) -> None:
+        """Merge and compress small batches once they exceed `max_bytes` bytes and a quarter of the file.
 
         A slow loop writes a batch for each step, whose framing is several times its data.
         """
-        if self._loose > max(allowance, self._size // 4):
+        if self._uncompressed_bytes > max(max_bytes, self._size // 4):
             self._replace(_merged(self._stored()))
 
     def _stored(self) -> Iterator[Any]:
@@ -141,58 +140,57 @@ class StreamWriter:
             yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
 
     def _replace(self, batches: Iterable[Any]) -> None:
-        marks = {"generation": str(self._generation), "edition": str(self._edition + 1)}
+        metadata = {"generation": str(self._generation), "edition": str(self._edition + 1)}
         with replacing(self._path) as file:
-            file.write(self._schema.with_metadata(marks).serialize())
+            file.write(self._schema.with_metadata(metadata).serialize())
             for batch in batches:
                 file.write(_message(batch))
             size = file.tell()
-        self._edition, self._size, self._loose = self._edition + 1, size, 0
+        self._edition, self._size, self._uncompressed_bytes = self._edition + 1, size, 0
 
 
 class StreamReader:
-    """Keeps a table in step with a file, reading only what is new."""
+    """Keeps a table up to date with a file, reading only what is new."""
 
     def __init__(self, path: Path, table: Table) -> None:
         self._path = path
         self._table = table
-        self._head = b""
+        self._schema_bytes = b""
         self._generation: bytes | None = None
         self._edition = self._offset = self._rows = 0
 
     def has(self, extent: Any) -> bool:
-        """Whether all that a writer's `extent` promises has been read."""
+        """Whether the file has been read as far as the writer's `extent`."""
         try:
             return bool([self._edition, self._offset] >= extent)
         except TypeError:
             return False
 
     def read(self) -> None:
-        """Take every whole batch. What is torn or not there yet is tried again by the next call."""
+        """Take every whole batch. The next call tries again for one that is cut short or missing."""
         with suppress(*_UNREADABLE), self._path.open("rb", buffering=0) as file:
-            prefix = file.read(8)
-            head = prefix + file.read(min(int.from_bytes(prefix[4:], "little"), 1 << 24))
-            replaced = head != self._head
+            schema_bytes = pa.ipc.read_message(file).serialize().to_pybytes()
+            replaced = schema_bytes != self._schema_bytes
             if not replaced:
                 file.seek(self._offset)
-            source = pa.BufferReader(head + file.read())
+            source = pa.BufferReader(schema_bytes + file.read())
             stream = pa.ipc.open_stream(source, options=_READING)
             batches, size = [], 0
             with suppress(*_UNREADABLE):
                 for batch in stream:
                     batch.validate(full=True)
                     batches.append(batch)
-                    size = source.tell() - len(head)
+                    size = source.tell() - len(schema_bytes)
             rows = pa.Table.from_batches(batches, stream.schema)
             if replaced:
-                self._start_over(head, rows, size)
+                self._start_over(schema_bytes, rows, size)
             else:
                 self._add(self._arrays(rows), rows.num_rows)
                 self._offset += size
 
-    def _start_over(self, head: bytes, rows: Any, size: int) -> None:
-        marks = rows.schema.metadata or {}
-        edition, generation = int(marks.get(b"edition", 0)), marks.get(b"generation")
+    def _start_over(self, schema_bytes: bytes, rows: Any, size: int) -> None:
+        metadata = rows.schema.metadata or {}
+        edition, generation = int(metadata.get(b"edition", 0)), metadata.get(b"generation")
         # A file that was only compacted begins with the rows that we have.
         kept = self._rows if generation == self._generation and rows.num_rows >= self._rows else 0
         arrays = self._arrays(rows.slice(kept))
@@ -200,11 +198,11 @@ class StreamReader:
             self._table.replace()
             self._rows = 0
         self._add(arrays, rows.num_rows - kept)
-        self._head, self._generation, self._edition, self._offset = (
-            head,
+        self._schema_bytes, self._generation, self._edition, self._offset = (
+            schema_bytes,
             generation,
             edition,
-            len(head) + size,
+            len(schema_bytes) + size,
         )
 
     def _arrays(self, rows: Any) -> Arrays:
