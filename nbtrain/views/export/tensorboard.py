@@ -201,7 +201,9 @@ class _RankWriter:
         if kind == "image":
             from PIL import Image
 
-            return summaries.image(tag, np.atleast_3d(Image.open(io.BytesIO(data))), dataformats="HWC")
+            return summaries.image(
+                tag, np.atleast_3d(np.asarray(Image.open(io.BytesIO(data)))), dataformats="HWC"
+            )
         # torch's takes neither a WAV file nor stereo.
         with wave.open(io.BytesIO(data)) as sound:
             audio: dict[str, Any] = {
