@@ -46,7 +46,7 @@ class _Between:
 
 
 def make_rig(request):
-    card = request.getfixturevalue("card") if request.param == "simulated" else None
+    card = request.getfixturevalue("card").with_hardware_limits() if request.param == "simulated" else None
     with workloads_for(resolve("cpu" if request.param == "cpu" else "cuda")) as work:
         yield Rig(work, card)
 

@@ -1,4 +1,4 @@
-"""A simulated CUDA card, on which nbtrain's own CUDA code runs. Ask for the `card` fixture.
+"""A simulated CUDA GPU, on which nbtrain's own CUDA code runs. Ask for the `card` fixture.
 
     def test_a_gpu_bound_loop(card):
         model = nn.Sequential(nn.Linear(4, 1), Work(card, forward_ms=10, backward_ms=20)).cuda()
@@ -10,29 +10,39 @@
                 ...
 
 Write ordinary CUDA code: ``.cuda()``, ``device="cuda:1"``, events, streams, graphs, `torch.cuda`'s memory
-functions, `GradScaler`. The values are real, computed on the CPU. There are two cards.
+functions, `GradScaler`. The values are real, computed on the CPU. There are two GPUs.
 
 Time is virtual (it replaces ``nbtrain.devices.clock.now``), and passes only when you say so:
 
     card.host(ms)            the host is busy
     card.kernel(ms)          queue a kernel on the current stream, and return at once
     card.launch_ms = 0.01    host time, and
-    card.kernel_ms = 0.002   device time, of every operator on a card; both are 0 at first
+    card.kernel_ms = 0.002   device time, of every operator on a GPU; both are 0 at first
+
+    card.ms_per_mb           more device time for each MB that an operator reads
+    card.pinned_ms_per_mb    the speed of copies to the GPU, and `card.pageable_ms_per_mb`
+    card.cupti_ms            more host time for each launch, once torch's profiler has recorded kernels
+    card.collective(ms)      start one on NCCL's stream; its `wait()` joins the current stream
+    card.with_hardware_limits()
+                             the host waits when 1,024 launches are queued, and cuBLAS takes its workspace
 
 A GPU-bound loop queues more than the host takes; ``Work(card, host_ms=5, forward_ms=1)`` is launch-bound.
 
     card.syncs               how often the host waited: `synchronize`, `.item()`, `.cpu()`, `.tolist()`,
-                             `float()`, `bool()`, `nonzero` and, as on a real card, `.to("cuda")` without
+                             `float()`, `bool()`, `nonzero` and, as on a real GPU, `.to("cuda")` without
                              `non_blocking`
     card.sync_log            what each of those was
     card.violations          calls that are illegal during graph capture; they also raise
-    card.started             whether CUDA has started; `card.contexts` holds the cards with a context
+    card.started             whether CUDA has started; `card.contexts` holds the GPUs with a context
     card.allocate(nbytes)    a tensor of that size, which costs no real memory
     card.fragment(nbytes)    reserves about that much, nearly all unusable, while you keep the result
     card.gpus[0]             set `name`, `capability`, `total_bytes` (beyond it come retries, then
                              OutOfMemoryError), and what NVML reports: `utilization`, `throttle`, ...
 
-Not simulated: `torch.compile`, autocast's casts, the profiler's CUDA events, the values of a graph's replay
+A captured graph has a memory pool of its own, and torch's profiler gives CUPTI's records.
+``simulated_card(1, "mps")`` is the same queue and allocator behind `torch.mps`.
+
+Not simulated: `torch.compile`, autocast's casts, autograd's own threads, the values of a graph's replay
 (it only takes time), and tensors made on another thread unless it enters ``card.this_thread()``.
 Outside pytest, use ``with simulated_card() as card``.
 """

@@ -1,10 +1,12 @@
 """A caching allocator with the sizes, statistics and retries of torch's."""
 
+import weakref
 from dataclasses import dataclass
 
 import torch
 
 MIB = 1 << 20
+NO_GRAPH = (0, 0)
 _POOLS = ("all", "small_pool", "large_pool")
 _STATISTICS = (
     *("allocation", "segment", "active", "inactive_split", "allocated_bytes"),
@@ -21,6 +23,7 @@ class Segment:
     pool: str
     size: int
     used: int = 0
+    graph_pool: tuple[int, int] = NO_GRAPH
 
 
 class Block:
@@ -37,6 +40,7 @@ class Allocator:
     def __init__(self, gpu):
         self.gpu = gpu
         self.segments = []
+        self.graphs = weakref.WeakSet()  # each keeps its pool reserved
         self.retries = self.ooms = 0
         self.stats = {
             name: {pool: {"current": 0, "peak": 0, "allocated": 0, "freed": 0} for pool in _POOLS}
@@ -47,11 +51,16 @@ class Allocator:
     def reserved(self):
         return self.stats["reserved_bytes"]["all"]["current"]
 
-    def allocate(self, requested):
+    def allocate(self, requested, graph_pool=NO_GRAPH):
         size = _round_up(requested, 512)
         pool = "small_pool" if size <= MIB else "large_pool"
-        fitting = [s for s in self.segments if s.pool == pool and s.size - s.used >= size]
+        fitting = [
+            s
+            for s in self.segments
+            if (s.pool, s.graph_pool) == (pool, graph_pool) and s.size - s.used >= size
+        ]
         segment = min(fitting, key=lambda s: s.size - s.used) if fitting else self._reserve(pool, size)
+        segment.graph_pool = graph_pool
         block = Block(self, segment, size, requested)
         self.book(block, +1)
         return block
@@ -66,7 +75,8 @@ class Allocator:
         self._add(segment.pool, inactive_split_bytes=split - split_before)
 
     def empty_cache(self):
-        for segment in [s for s in self.segments if not s.used]:
+        kept = {graph.pool() for graph in self.graphs}
+        for segment in [s for s in self.segments if not s.used and s.graph_pool not in kept]:
             self.segments.remove(segment)
             self._add(segment.pool, segment=-1, reserved_bytes=-segment.size)
 
@@ -75,6 +85,17 @@ class Allocator:
         oversize = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
         counts = {"num_alloc_retries": self.retries, "num_ooms": self.ooms, "max_split_size": -1}
         return {**counts, **stats, "oversize_allocations": oversize, "oversize_segments": dict(oversize)}
+
+    def describe_segments(self):
+        return [
+            {
+                "device": self.gpu.index,
+                "total_size": segment.size,
+                "allocated_size": segment.used,
+                "segment_pool_id": segment.graph_pool,
+            }
+            for segment in self.segments
+        ]
 
     def reset_peaks(self):
         for pools in self.stats.values():

@@ -1,5 +1,6 @@
-"""The simulated machine: a virtual clock, its cards, and the queues between them."""
+"""The simulated machine: a virtual clock, its GPUs, and the queues between them."""
 
+import itertools
 import os
 import sys
 import threading
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from tests.simulated.allocator import MIB, Allocator
-from tests.simulated.streams import Stream
+from tests.simulated.allocator import MIB, NO_GRAPH, Allocator
+from tests.simulated.cupti import Cupti
+from tests.simulated.streams import Collective, Stream
 from tests.simulated.tensors import Dispatch
 
 _PLUMBING = (
@@ -21,13 +23,13 @@ _PLUMBING = (
 
 @dataclass(eq=False)
 class Gpu:
-    """One card's make, and what NVML says of it."""
+    """One GPU's make, and what NVML says of it."""
 
     index: int
     name: str = "Simulated card"
     capability: tuple[int, int] = (8, 0)
     total_bytes: int = 16_000 * MIB
-    utilization: int = 97
+    utilization: int | None = 97  # None: the share of the time that kernels really took
     power_w: float = 250.0
     power_limit_w: float = 400.0
     energy_j: float = 5_000.0
@@ -35,19 +37,28 @@ class Gpu:
     sm_clock_mhz: int = 1410
     throttle: int = 0
     mig: bool = False
-    # Names of NVML functions that this card does not support.
+    # Names of NVML functions that this GPU does not support.
     unsupported: set[str] = field(default_factory=set)
 
     def __post_init__(self):
         self.uuid = f"51a0ca4d-0000-0000-0000-{self.index:012d}"
         self.allocator = Allocator(self)
+        self.busy_ms = 0.0
 
 
 class Card:
-    def __init__(self, count=2):
+    def __init__(self, count=2, kind="cuda"):
+        self.kind = kind
         self.gpus = [Gpu(index) for index in range(count)]
         self.now_ms = 1_000_000.0
-        self.launch_ms = self.kernel_ms = 0.0
+        self.launch_ms = self.kernel_ms = self.ms_per_mb = self.cupti_ms = 0.0
+        self.pinned_ms_per_mb = self.pageable_ms_per_mb = 0.0
+        self.queue_depth = None
+        self.workspace_bytes = 0
+        self.workspaces = {}  # by stream
+        self.nccl_streams = {}  # by GPU
+        self.pool_numbers = itertools.count(1)
+        self.cupti = Cupti(self)
         self.sync_log = []
         self.violations = []
         self.contexts = set()
@@ -76,16 +87,29 @@ class Card:
         """Keep the host busy."""
         self._advance(self.now_ms + ms)
 
-    def kernel(self, ms, device=None):
+    def with_hardware_limits(self):
+        """Turn on what a real GPU has, and what would blur the exact figures of other tests."""
+        self.queue_depth, self.workspace_bytes = 1024, 8 * MIB + 128 * 1024
+        return self
+
+    def kernel(self, ms, device=None, *, name="kernel", call="cudaLaunchKernel"):
         """Queue a kernel on the current stream."""
         stream = self.current_stream(self.use(device))
         if self.graph is not None and stream is self.graph.stream:
             self.graph.ms += ms
-        else:
-            stream.free_at = max(stream.free_at, self.now_ms) + ms
+            return
+        if self.cupti.attached:
+            self.host(self.cupti_ms)
+        blocked = self.enqueue(stream, ms)
+        self.gpus[stream.device_index].busy_ms += ms
+        self.cupti.record(call, name, stream.device_index, stream.free_at - ms, ms, blocked)
 
-    def allocate(self, nbytes, device="cuda"):
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    def collective(self, ms):
+        """Start one on NCCL's stream. The result's `wait()` makes the current stream wait for it."""
+        return Collective(self, ms)
+
+    def allocate(self, nbytes, device=None):
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.kind if device is None else device)
 
     def fragment(self, nbytes, device="cuda"):
         """Leave a small live block in each of many large segments."""
@@ -98,7 +122,7 @@ class Card:
         return kept
 
     def this_thread(self):
-        """A context in which this thread's operators run on the card too."""
+        """A context in which this thread's operators run on the GPU too."""
         return Dispatch(self)
 
     # The rest is for the stand-ins.
@@ -106,7 +130,31 @@ class Card:
     def start(self):
         if os.getpid() != self.pid:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
-        torch.cuda._initialized = True
+        if self.kind == "cuda":
+            torch.cuda._initialized = True
+
+    def enqueue(self, stream, ms):
+        """Put a launch in the driver's queue, and say whether the host had to wait for room."""
+        blocked = False
+        if self.queue_depth and len(stream.queued) >= self.queue_depth:
+            oldest = stream.queued.popleft()
+            blocked = oldest > self.now_ms
+            self._advance(oldest)
+        stream.free_at = max(stream.free_at, self.now_ms) + ms
+        if self.queue_depth:
+            stream.queued.append(stream.free_at)
+        return blocked
+
+    def block(self, index, nbytes):
+        """From the graph's own pool during capture."""
+        pool = self.graph.pool() if self.capturing() else NO_GRAPH
+        return self.gpus[self.use(index)].allocator.allocate(nbytes, pool)
+
+    def use_cublas(self, index):
+        """The first matrix product on a stream takes a workspace from the allocator, and keeps it."""
+        stream = self.current_stream(index)
+        if self.workspace_bytes and stream not in self.workspaces:
+            self.workspaces[stream] = self.block(index, self.workspace_bytes)
 
     def index(self, device=None):
         if isinstance(device, str):
@@ -119,7 +167,7 @@ class Card:
         return index
 
     def use(self, device=None):
-        """Start CUDA, and create a context on the card."""
+        """Start CUDA, and create a context on the GPU."""
         self.start()
         index = self.index(device)
         self.contexts.add(index)

@@ -63,11 +63,14 @@ def cuda_stand_ins(card):
         "_cuda_setDevice": lambda index: exchange_device(card.use(index)),
         "_cuda_hasPrimaryContext": lambda index: index in card.contexts,
         "_cuda_synchronize": synchronize,
-        "_cuda_sleep": lambda cycles: card.kernel(cycles / _CYCLES_PER_MS),
+        "_cuda_sleep": lambda cycles: card.kernel(cycles / _CYCLES_PER_MS, name="spin_kernel"),
         "_cuda_emptyCache": empty_cache,
-        "_cuda_clearCublasWorkspaces": lambda: None,
+        "_cuda_clearCublasWorkspaces": card.workspaces.clear,
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_memoryStats": lambda index: allocator(index).snapshot(),
+        "_cuda_memorySnapshot": lambda *_: {
+            "segments": [segment for gpu in card.gpus for segment in gpu.allocator.describe_segments()]
+        },
         "_cuda_resetPeakMemoryStats": lambda index: allocator(index).reset_peaks(),
         "_cuda_resetAccumulatedMemoryStats": lambda index: allocator(index).reset_accumulated(),
         "_cuda_set_sync_debug_mode": lambda mode: setattr(card, "sync_debug_mode", mode),

@@ -1,4 +1,4 @@
-"""Stand-ins for NVML, in its own units and with its own order of cards."""
+"""Stand-ins for NVML, in its own units and with its own order of GPUs."""
 
 from types import SimpleNamespace
 
@@ -29,6 +29,19 @@ def nvml_stand_ins(card):
         used = gpu.allocator.reserved + _CONTEXT_BYTES * (gpu.index in card.contexts)
         return SimpleNamespace(total=gpu.total_bytes, used=used, free=gpu.total_bytes - used)
 
+    readings = {}  # by GPU: the time of the last one, and the GPU's work until then
+
+    def utilization(gpu):
+        queued = max(card.default_streams[gpu.index].free_at - card.now_ms, 0)
+        now, done = card.now_ms, gpu.busy_ms - queued
+        then, done_then = readings.get(gpu, (now, done))
+        readings[gpu] = now, done
+        if gpu.utilization is not None:
+            return SimpleNamespace(gpu=gpu.utilization)
+        if now == then:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_DATA)
+        return SimpleNamespace(gpu=min(max(round(100 * (done - done_then) / (now - then)), 0), 100))
+
     def guarded(name, function):
         def call(*args):
             if card.nvml_users <= 0:
@@ -47,7 +60,7 @@ def nvml_stand_ins(card):
         "nvmlDeviceGetUUID": uuid,
         "nvmlDeviceGetName": lambda gpu: gpu.name,
         "nvmlDeviceGetMemoryInfo": memory,
-        "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=gpu.utilization, memory=0),
+        "nvmlDeviceGetUtilizationRates": utilization,
         "nvmlDeviceGetPowerUsage": lambda gpu: round(gpu.power_w * 1000),
         "nvmlDeviceGetEnforcedPowerLimit": lambda gpu: round(gpu.power_limit_w * 1000),
         "nvmlDeviceGetTotalEnergyConsumption": lambda gpu: round(gpu.energy_j * 1000),

@@ -1,5 +1,6 @@
 """Streams, events and graphs on the virtual clock."""
 
+import collections
 import contextlib
 import struct
 
@@ -14,6 +15,7 @@ class Stream:
         self.stream_id = sum(other.device_index == self.device_index for other in card.streams)
         self.cuda_stream = self.stream_id
         self.free_at = 0.0
+        self.queued = collections.deque()  # when each launch ends
         card.streams.append(self)
 
     def query(self):
@@ -63,7 +65,8 @@ class Event:
             card.events_created += 1
         if self.index != stream.device_index:
             raise RuntimeError(f"Event device {self.index} does not match recording stream's device")
-        self.at = max(stream.free_at, card.now_ms)
+        card.enqueue(stream, 0)
+        self.at = stream.free_at
 
     def query(self):
         self.card.forbid_in_capture("Event.query")
@@ -87,17 +90,42 @@ class Event:
         return struct.unpack("f", struct.pack("f", end.at - self.at))[0]
 
 
+class Collective:
+    """As NCCL runs one: on a stream of its own, behind what the current stream has queued."""
+
+    def __init__(self, card, ms):
+        self.card, current = card, card.current_stream()
+        if current.device_index not in card.nccl_streams:
+            card.nccl_streams[current.device_index] = Stream(card)
+        stream = card.nccl_streams[current.device_index]
+        stream.wait_stream(current)
+        with on_stream(card, stream):
+            card.kernel(ms, name="ncclDevKernel")
+        self.done = stream.record_event()
+
+    def wait(self, timeout=None):
+        """The current stream waits, and the host does not."""
+        self.done.wait()
+        return True
+
+
 class Graph:
     def __init__(self, card):
         self.card = card
         self.stream = None
         self.ms = 0.0
         self.broken = False
+        self._pool = None
 
-    def capture_begin(self, *pool, **options):
+    def pool(self):
+        return self._pool
+
+    def capture_begin(self, pool=None, **options):
         self.stream = self.card.current_stream()
         if self.stream in self.card.default_streams:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        self._pool = pool or (next(self.card.pool_numbers), 0)
+        self.card.gpus[self.stream.device_index].allocator.graphs.add(self)
         self.card.graph = self
 
     def capture_end(self):
@@ -107,7 +135,7 @@ class Graph:
 
     def replay(self):
         self.card.host(self.card.launch_ms)
-        self.card.kernel(self.ms, self.stream.device_index)
+        self.card.kernel(self.ms, self.stream.device_index, name="graph", call="cudaGraphLaunch")
 
 
 @contextlib.contextmanager
@@ -115,7 +143,7 @@ def capture(card, graph, pool=None, stream=None, capture_error_mode="global"):
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     with on_stream(card, stream or Stream(card)):
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             yield
         finally:

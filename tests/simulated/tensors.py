@@ -1,6 +1,6 @@
-"""CPU tensors that behave as if they were on a card.
+"""CPU tensors that behave as if they were on a GPU.
 
-A tensor is on a card when its storage carries that card's index. A dispatch mode passes the mark on to
+A tensor is on a GPU when its storage carries that GPU's index. A dispatch mode passes the mark on to
 each operator's results, and Python's view of a tensor (`device`, `to`, the factories) is replaced.
 """
 
@@ -19,6 +19,7 @@ _HOST_READS = {
     aten._unique2: "unique",
 }
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_CUBLAS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.dot)
 _FACTORIES = (
     "empty",
     "zeros",
@@ -48,7 +49,7 @@ def _storage(tensor):
 
 
 def place_of(tensor):
-    """A card's index, HOST, or None for a tensor that torch made internally, whose place is still open."""
+    """A GPU's index, HOST, or None for a tensor that torch made internally, whose place is still open."""
     return getattr(_storage(tensor), "place", None)
 
 
@@ -61,7 +62,7 @@ def _put(card, tensor, place):
     storage = _storage(tensor)
     if storage is not None and not hasattr(storage, "place"):
         if place != HOST and storage.nbytes():
-            storage.block = card.gpus[card.use(place)].allocator.allocate(storage.nbytes())
+            storage.block = card.block(place, storage.nbytes())
         storage.place = place
     return tensor
 
@@ -85,10 +86,25 @@ def _placing(card, place):
         card.local.placing = before
 
 
-def _launch(card, index):
+def _launch(card, index, name="kernel", inputs=()):
     if card.launch_ms:
         card.host(card.launch_ms)
-    card.kernel(card.kernel_ms, index)
+    size_mb = sum(tensor.numel() * tensor.element_size() for tensor in inputs) / 1e6 if card.ms_per_mb else 0
+    card.kernel(card.kernel_ms + size_mb * card.ms_per_mb, index, name=name)
+
+
+def _to_gpu(card, index, source, non_blocking):
+    """The host stages pageable memory itself, so only a copy from pinned memory can run behind its back."""
+    pinned = getattr(_storage(source), "pinned", False)
+    ms = source.numel() * source.element_size() / 1e6
+    ms *= card.pinned_ms_per_mb if pinned else card.pageable_ms_per_mb
+    card.host(card.launch_ms)
+    name = f"Memcpy HtoD ({'Pinned' if pinned else 'Pageable'} -> Device)"
+    card.kernel(card.kernel_ms + ms, index, name=name, call="cudaMemcpyAsync")
+    if not non_blocking:
+        card.wait_for_stream("copy to the GPU", index)
+    elif not pinned:
+        card.host(ms)
 
 
 class Dispatch(TorchDispatchMode):
@@ -129,7 +145,9 @@ class Dispatch(TorchDispatchMode):
         elif operator is aten.index and any(tensor.dtype == torch.bool for tensor in inputs[1:]):
             self.card.wait_for_stream("nonzero", index)
         else:
-            _launch(self.card, index)
+            if operator in _CUBLAS:
+                self.card.use_cublas(index)
+            _launch(self.card, index, f"{operator.__name__}_kernel", inputs)
         return index
 
     def _transfer(self, target, source, non_blocking=False):
@@ -140,9 +158,10 @@ class Dispatch(TorchDispatchMode):
         if to == HOST:
             _to_host(self.card, target, source, non_blocking)
             return True
-        if origin == HOST and not non_blocking:
-            self.card.wait_for_stream("copy to the card", to)
-        _launch(self.card, to)
+        if origin == HOST:
+            _to_gpu(self.card, to, source, non_blocking)
+        else:
+            _launch(self.card, to)
         aten.copy_.default(target, source)
         return True
 
@@ -174,7 +193,7 @@ def _pin(card, tensor):
 
 def _place_named(card, device):
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    return card.index(device) if device.type == "cuda" else HOST if device.type == "cpu" else None
+    return card.index(device) if device.type == card.kind else HOST if device.type == "cpu" else None
 
 
 class _Move(torch.autograd.Function):
@@ -189,9 +208,9 @@ class _Move(torch.autograd.Function):
                 with _placing(card, place):
                     _pin(card, result).zero_()
             _to_host(card, result, tensor, non_blocking)
+        elif origin is None:
+            _to_gpu(card, place, tensor, non_blocking)
         else:
-            if origin is None and not non_blocking:
-                card.wait_for_stream("copy to the card", place)
             _launch(card, place)
         return result
 
@@ -265,7 +284,7 @@ def tensor_stand_ins(card):
 
     def device(tensor):
         index = card_of(tensor)
-        return Base.device.__get__(tensor) if index is None else torch.device("cuda", index)
+        return Base.device.__get__(tensor) if index is None else torch.device(card.kind, index)
 
     def cuda(tensor, device=None, non_blocking=False):
         return _to(card, tensor, torch.device("cuda", card.index(device)), non_blocking=non_blocking)
@@ -291,7 +310,7 @@ def tensor_stand_ins(card):
 
     methods = {
         "device": property(device),
-        "is_cuda": property(lambda tensor: card_of(tensor) is not None),
+        f"is_{card.kind}": property(lambda tensor: card_of(tensor) is not None),
         "is_cpu": property(lambda tensor: card_of(tensor) is None and Base.is_cpu.__get__(tensor)),
         "get_device": lambda tensor: -1 if card_of(tensor) is None else card_of(tensor),
         "to": lambda tensor, *args, **kwargs: _to(card, tensor, *args, **kwargs),

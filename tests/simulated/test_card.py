@@ -1,4 +1,4 @@
-"""The simulated card behaves as a real one is documented to."""
+"""The simulated GPU behaves as a real one is documented to."""
 
 import copy
 
@@ -34,7 +34,7 @@ def test_a_real_model_trains_to_the_same_loss_without_a_sync(options):
     expected = train("cpu", adam)[1].item()
     with simulated_card() as card:
         model, loss = train("cuda:1", adam)
-        assert set(card.sync_log) == {"copy to the card"}
+        assert set(card.sync_log) == {"copy to the GPU"}
         assert card.syncs == len(model.state_dict())
         assert {p.grad.device for p in model.parameters()} == {torch.device("cuda:1")}
         assert copy.deepcopy(model)[1].running_mean.is_cuda

@@ -1,4 +1,4 @@
-"""A layer and a dataset that take a known time on the simulated card."""
+"""A layer and a dataset that take a known time on the simulated GPU."""
 
 import torch
 from torch import nn
