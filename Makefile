@@ -14,6 +14,7 @@ demo: $(VENV)/.user
 
 test: lint chromium
 	$(BIN)/pytest $(ARGS)
+	if command -v nvidia-smi >/dev/null; then $(BIN)/pytest -m gpu; fi
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

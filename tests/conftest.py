@@ -1,5 +1,8 @@
 """Settings for every test."""
 
+import os
+import re
+
 import pytest
 import torch
 
@@ -8,16 +11,22 @@ from tests.footprint import footprint
 pytest_plugins = ["tests.clones", "tests.kernels"]
 
 
+def pytest_configure(config):
+    # Only `-m gpu` sees the machine's GPUs, so every other test runs the same everywhere.
+    if not re.fullmatch(r"gpu( and .*)?", config.option.markexpr):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
-    needing_a_card = [item for item in items if item.get_closest_marker("gpu")]
-    if needing_a_card and not torch.cuda.is_available():
-        for item in needing_a_card:
-            item.add_marker(pytest.mark.skip(reason="no CUDA card"))
+    needing_a_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_a_gpu and not torch.cuda.device_count():
+        for item in needing_a_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and `-m gpu`"))
 
 
 @pytest.fixture
 def card():
-    """Two simulated CUDA cards on a virtual clock; `tests.simulated` says how to use them."""
+    """Two simulated CUDA GPUs on a virtual clock; `tests.simulated` says how to use them."""
     from tests.simulated import simulated_card
 
     with simulated_card() as simulated:

@@ -1,28 +1,43 @@
-"""The peak arithmetic of the cards that nbtrain knows."""
+"""The peak arithmetic of the GPUs that nbtrain knows."""
 
 from __future__ import annotations
 
 import re
 
 # Dense 16-bit TFLOP/s with 32-bit sums. Variants differ by up to a factor of two, so a name must match
-# whole: a laptop's 4090, an A10G or a MIG slice is unknown.
+# whole: a laptop's 4090, an H800 or a MIG slice is unknown.
 _PEAK_TFLOPS = {
+    r"P100-PCIE\S*": 18.7,
+    r"P100-SXM2\S*": 21.2,
     r"T4": 65,
     r"V100-SXM2\S*": 125,
     r"V100-PCIE\S*": 112,
     r"A100([- ](SXM4|PCIe|[48]0GB))*": 312,
     r"L4": 121,
     r"A10": 125,
+    r"A10G": 70,
+    r"A40": 150,
+    r"L40": 181,
     r"L40S": 362,
+    r"RTX A6000": 155,
+    r"RTX 6000 Ada Generation": 364,
+    r"RTX PRO 6000 Blackwell Workstation Edition": 504,
+    r"RTX PRO 6000 Blackwell Server Edition": 480,
+    r"RTX PRO 6000 Blackwell Max-Q Workstation Edition": 439,
     r"RTX 3090": 71,
     r"RTX 4090": 165,
-    r"H100 (80GB HBM3|SXM\S*)|H200": 989,
+    r"RTX 5090": 210,
+    r"H20(-3e)?": 148,
+    r"H100 (80GB HBM3|SXM\S*)|H200|GH200( \d+GB?( HBM3e?)?)?": 989,
+    r"H[12]00 NVL": 835,
     r"H100 PCIe": 756,
+    r"B200": 2250,
+    r"GB200": 2500,
 }
 
 
 def peak_flops(name: str) -> float | None:
-    """Floating-point operations a second, for a name as CUDA gives it. None for an unknown card."""
+    """Floating-point operations a second, for a name as CUDA gives it. None for an unknown GPU."""
     model = re.sub(r"^((NVIDIA|Tesla|GeForce) )+", "", name.strip())
     known = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.fullmatch(pattern, model, re.IGNORECASE))
     return next((peak * 1e12 for peak in known), None)

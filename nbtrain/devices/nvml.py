@@ -1,4 +1,4 @@
-"""One card's load, power and heat, from NVML. It touches no CUDA call, so any thread may use it."""
+"""One GPU's load, power and heat, from NVML. It touches no CUDA call, so any thread may use it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class CardSensors:
-    """What the driver or the card cannot report is left out; with no driver, that is everything."""
+    """What the driver or the GPU cannot report is left out; with no driver, that is everything."""
 
     def __init__(self, uuid: str) -> None:
         self._nvml: Any = None
@@ -21,14 +21,14 @@ class CardSensors:
         except Exception:
             return
         self._nvml = pynvml
-        # NVML numbers the cards in its own order, and ignores CUDA_VISIBLE_DEVICES.
+        # NVML numbers the GPUs in its own order, and ignores CUDA_VISIBLE_DEVICES.
         for prefix in ("GPU-", "MIG-", ""):
             with contextlib.suppress(pynvml.NVMLError):
                 self._readers = _readers(pynvml, pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid))
                 break
 
     def read(self) -> dict[str, float]:
-        """Columns of the `system` table. Energy is the whole card's, since the first reading."""
+        """Columns of the `system` table. Energy is the whole GPU's, since the first reading."""
         values = {}
         for column, reader in self._readers.items():
             with contextlib.suppress(self._nvml.NVMLError, AttributeError, TypeError):
@@ -46,21 +46,22 @@ class CardSensors:
                 nvml.nvmlShutdown()
 
 
-def _readers(nvml: Any, card: Any) -> dict[str, Callable[[], float]]:
+def _readers(nvml: Any, gpu: Any) -> dict[str, Callable[[], float]]:
     def throttle() -> float:
         try:
-            return float(nvml.nvmlDeviceGetCurrentClocksEventReasons(card))
+            return float(nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu))
         except (nvml.NVMLError, AttributeError):
             # Its name before driver 535.
-            return float(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+            return float(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu))
 
     return {
-        "gpu_percent": lambda: nvml.nvmlDeviceGetUtilizationRates(card).gpu,
-        "gpu_used_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(card).used,
-        "power_w": lambda: nvml.nvmlDeviceGetPowerUsage(card) / 1000,
-        "power_limit_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000,
-        "energy_j": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000,
-        "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU),
-        "sm_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM),
+        "gpu_percent": lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "gpu_used_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+        "power_w": lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        "power_limit_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+        "default_power_limit_w": lambda: nvml.nvmlDeviceGetPowerManagementDefaultLimit(gpu) / 1000,
+        "energy_j": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
+        "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        "sm_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
         "throttle": throttle,
     }

@@ -84,7 +84,7 @@ TABLES: dict[str, Columns] = {
         **_floats("rss_bytes", "workers_rss_bytes", "cpu_percent", "workers_cpu_percent"),
         **_floats("gpu_percent", "gpu_used_bytes", "power_w", "power_limit_w", "energy_j"),
         # `throttle` holds NVML's bit mask of reasons.
-        **_floats("temperature_c", "sm_clock_mhz", "throttle"),
+        **_floats("temperature_c", "sm_clock_mhz", "throttle", "default_power_limit_w"),
     },
     # `kind` is "text" (UTF-8), "image" (PNG) or "audio" (WAV).
     "media": {"step": "int", "name": "text", "kind": "text", "data": "bytes"},

@@ -137,6 +137,9 @@ def hungry(nbytes):
 
 
 def test_a_nearly_full_card(gpu):
+    # cuBLAS's workspace would otherwise be cut out of the large block, and keep it from being used again.
+    torch.cuda.empty_cache()
+    train(gpu, Planted(), 1)
     finding = top(train(gpu, hungry(0.91 * capacity()), 12), "memory_pressure")
     assert finding.evidence["headroom_bytes"] == pytest.approx(0.09 * capacity(), rel=0.1)
     torch.cuda.empty_cache()
@@ -185,6 +188,21 @@ def test_a_hot_card(simulated, sampling):
     assert "throttled" not in kinds(train(simulated, model(), after_step=heat))
 
 
+@pytest.mark.parametrize(("limit_w", "expected"), [(70, []), (50, ["throttled"])])
+def test_a_t4_is_throttled_only_below_its_default_power_limit(simulated, sampling, limit_w, expected):
+    chip = simulated.card.gpus[0]
+    chip.sm_clock_mhz, chip.power_limit_w, chip.default_power_limit_w = 1590, limit_w, 70
+
+    def load(loss):
+        loss.item()
+        sampling()
+        chip.throttle, chip.sm_clock_mhz = 0x4, 1100
+
+    run = train(simulated, Planted(lambda: simulated.busy(10)), after_step=load)
+    assert float32_only(run) == expected
+    assert not expected or "set to 50 W, and its default is 70 W" in top(run, "throttled").message
+
+
 @pytest.mark.gpu
 def test_throttling_is_reported_as_nvml_gives_it_on_a_real_card():
     model = nn.Sequential(nn.Linear(4, 4096), *(nn.Linear(4096, 4096) for _ in range(4)))
@@ -192,7 +210,8 @@ def test_throttling_is_reported_as_nvml_gives_it_on_a_real_card():
     with quietly() as run:
         while time.monotonic() < deadline:
             step(x).item()
-    held = (run.system["throttle"].dropna().astype(int) & 0xEC != 0).mean()
+    lowered = (run.system.power_limit_w < run.system.default_power_limit_w).any()
+    held = (run.system["throttle"].dropna().astype(int) & (0xEC if lowered else 0xE8) != 0).mean()
     if held > 0.8 or held < 0.1:
         assert ("throttled" in kinds(run)) == (held > 0.8)
 

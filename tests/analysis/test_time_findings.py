@@ -190,11 +190,20 @@ def test_one_cheap_sync_is_only_noted_and_a_rare_one_is_not():
 )
 def test_throttled_gives_the_reason(bits, clock, reason, severity):
     record = with_system(
-        make_record(900, cuda=True), throttle=[0, bits, bits], sm_clock_mhz=[1410, clock, clock]
+        make_record(900, cuda=True),
+        throttle=[0, bits, bits],
+        sm_clock_mhz=[1410, clock, clock],
+        power_limit_w=250.0,
+        default_power_limit_w=400.0,
     )
     finding = top(record, "throttled", severity)
     assert reason in finding.message
     assert finding.evidence["sm_clock_mhz"] == clock
+
+
+def test_a_power_limit_whose_default_is_unknown_promises_nothing():
+    record = with_system(make_record(900, cuda=True), throttle=[0, 4, 4], sm_clock_mhz=[1410, 900, 900])
+    assert top(record, "throttled", "info").gain is None
 
 
 def test_an_idle_card_is_not_throttled():

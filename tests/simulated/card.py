@@ -32,6 +32,7 @@ class Gpu:
     utilization: int | None = 97  # None: the share of the time that kernels really took
     power_w: float = 250.0
     power_limit_w: float = 400.0
+    default_power_limit_w: float = 400.0
     energy_j: float = 5_000.0
     temperature_c: int = 60
     sm_clock_mhz: int = 1410

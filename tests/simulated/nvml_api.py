@@ -63,6 +63,7 @@ def nvml_stand_ins(card):
         "nvmlDeviceGetUtilizationRates": utilization,
         "nvmlDeviceGetPowerUsage": lambda gpu: round(gpu.power_w * 1000),
         "nvmlDeviceGetEnforcedPowerLimit": lambda gpu: round(gpu.power_limit_w * 1000),
+        "nvmlDeviceGetPowerManagementDefaultLimit": lambda gpu: round(gpu.default_power_limit_w * 1000),
         "nvmlDeviceGetTotalEnergyConsumption": lambda gpu: round(gpu.energy_j * 1000),
         "nvmlDeviceGetTemperature": lambda gpu, sensor: gpu.temperature_c,
         "nvmlDeviceGetClockInfo": lambda gpu, kind: gpu.sm_clock_mhz,

@@ -1,4 +1,4 @@
-"""Findings about the card itself: its clock is held down, or its tensor cores are unused."""
+"""Findings about the GPU itself: its clock is held down, or its tensor cores are unused."""
 
 from __future__ import annotations
 
@@ -6,35 +6,36 @@ import re
 
 import numpy as np
 
-from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.launching import busy_share, in_lockstep, phase_sum
 from nbtrain.analysis.findings.shares import lasting_share
 from nbtrain.analysis.window import Window, largest, median
 from nbtrain.record.state import Meta
 
+_POWER_LIMIT = 0x4
 # NVML's reasons for a lower clock, the gravest first. Idleness (0x1) is not one.
 _REASONS = (
-    (0x20 | 0x40, "heat", "Check the fans, the airflow and the cards beside it."),
+    (0x20 | 0x40, "heat", "Check the fans, the airflow and the GPUs beside it."),
     (
         0x8 | 0x80,
         "a hardware slowdown",
         "Check the power supply and the cooling, or tell the machine's owner.",
     ),
     (
-        0x4,
+        _POWER_LIMIT,
         "its power limit",
         "This is usual under full load; `nvidia-smi -q -d POWER` shows if it can go up.",
     ),
 )
 THROTTLED_SHARE = 0.25
 MIN_SAMPLES = 4
-CLOCK_DROP = 0.15
-# Turing cards that were sold without tensor cores.
+POWER_GAIN = 0.15
+# Turing GPUs that were sold without tensor cores.
 _NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX ?\d|\bT(400|500|550|600|1000|1200|2000)\b|Radeon")
 
 
 def throttled(window: Window, meta: Meta) -> Finding | None:
-    """The card runs below its clock because of heat or power."""
+    """The GPU runs below its clock because of heat or power."""
     if not window.on_cuda:
         return None
     system = window.system
@@ -62,9 +63,23 @@ def throttled(window: Window, meta: Meta) -> Finding | None:
     if reason == "heat" and readings["temperature_c"]:
         message += f" ({readings['temperature_c']:.0f} °C)"
     gain = share * drop if drop else None
+    severity: Severity = "warning"
+    if mask == _POWER_LIMIT:
+        # Under load, most GPUs run at their default limit and below the clock that they idle at.
+        limit, default = readings["power_limit_w"], median(system["default_power_limit_w"])
+        if limit is None or default is None:
+            severity, gain = "info", None
+        elif limit >= default:
+            return None
+        else:
+            message += f". The limit is set to {limit:.0f} W, and its default is {default:.0f} W"
+            advice = f"The machine's owner can restore it with `nvidia-smi -pl {default:.0f}`."
+            # The clock falls less than the power does.
+            gain = gain and min(gain, 1 - limit / default)
+            severity = "warning" if (gain or 0) >= POWER_GAIN else "info"
     return Finding(
         "throttled",
-        "warning" if mask != 0x4 or (drop or 0) >= CLOCK_DROP else "info",
+        severity,
         f"{message}.",
         {"reason": reason, "share": share, **{k: v for k, v in readings.items() if v is not None}},
         advice,
@@ -74,7 +89,7 @@ def throttled(window: Window, meta: Meta) -> Finding | None:
 
 
 def precision(window: Window, meta: Meta) -> Finding | None:
-    """A card with tensor cores spends its time on float32."""
+    """A GPU with tensor cores spends its time on float32."""
     device = window.state.get("device", {})
     major = device.get("capability", [0])[0]
     models = window.state.get("models", [])
@@ -86,7 +101,7 @@ def precision(window: Window, meta: Meta) -> Finding | None:
     share = lasting_share(window, phase_sum(window, ("forward", "backward")))
     if share is None or share.fraction < 0.5:
         return None
-    # Autocast adds launches, so it only helps a card that is the bottleneck.
+    # Autocast adds launches, so it only helps a GPU that is the bottleneck.
     busy = busy_share(window)
     if in_lockstep(window) if busy is None else busy < 0.5:
         return None
@@ -102,7 +117,7 @@ def precision(window: Window, meta: Meta) -> Finding | None:
     return Finding(
         "precision",
         "info",
-        f"{model.get('name', 'The model')} runs in float32, and {device.get('name', 'this card')} has tensor "
+        f"{model.get('name', 'The model')} runs in float32, and {device.get('name', 'this GPU')} has tensor "
         f"cores for 16-bit numbers. Forward and backward take {share.fraction:.0%} of the time.",
         {"dtype": "float32", "capability": device.get("capability"), "tf32": tf32, "share": share.fraction},
         f"{advice} Results change slightly, so compare the loss curves.",
