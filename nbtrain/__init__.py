@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbtrain._lazy import lazy_exports
+from nbtrain._lazy import alias_moved_classes, lazy_exports
 from nbtrain.version import __version__
 
 if TYPE_CHECKING:
@@ -57,6 +57,18 @@ _HOMES = {
     "session.schedule": ("Schedule",),
     "session.timing": ("Timing", "timed"),
 }
+
+# Pickles from the first release name these.
+alias_moved_classes(
+    {
+        "jobs.sweeps.Sweep": "tuning.sweeps",
+        "train.checkpoints.Resumed": "train.checkpoint.folder",
+        "train.freezing.ParamCount": "train.parameters",
+        "train.lines.ProgressMeter": "train.progress",
+        "train.precision.AmpStep": "train.amp",
+        "train.weights.LoadedWeights": "train.checkpoint.weights",
+    }
+)
 
 __all__ = [
     "Benchmark",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 
@@ -22,3 +23,11 @@ def lazy_exports(
         return value
 
     return find, lambda: list(sys.modules[package].__all__)
+
+
+def alias_moved_classes(moved: Mapping[str, str]) -> None:
+    """Let pickles find classes that have moved. `moved` maps "old.module.Class" to its module of today."""
+    for old, home in moved.items():
+        module, _, name = f"nbtrain.{old}".rpartition(".")
+        alias = sys.modules[module] = ModuleType(module, f"{name} has moved to nbtrain.{home}.")
+        vars(alias)["__getattr__"], _ = lazy_exports(module, {home: (name,)})

@@ -47,6 +47,13 @@ class RankRecord(_Redacting):
     # Likewise, the rows of `metrics` that those steps logged.
     open_metrics: Callable[[], list[tuple[Any, ...]]] = list
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        # A pickle from an earlier release lacks the tables and columns that were added since.
+        pickled, self.tables = self.tables, _empty_tables()
+        for name in pickled.keys() & self.tables.keys():
+            self.tables[name].extend(pickled[name].columns())
+
     def __getitem__(self, table: str) -> Table:
         return self.tables[table]
 
