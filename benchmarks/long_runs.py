@@ -18,6 +18,8 @@ from nbtrain.record.folder import new_launch
 from nbtrain.record.frames import frame
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.reader import Follower, read_record
+from nbtrain.record.schema import Kind
+from nbtrain.record.table import Table
 from nbtrain.record.writer import Writer, save_record
 from nbtrain.views.report.bundle import report_bundle
 from tests.records import make_record
@@ -40,6 +42,21 @@ def _bytes_in_memory(source: RankRecord, steps: int = 50_000) -> float:
 
 def _best(action: Callable[[], object]) -> float:
     return min(seconds_per_call(action) for _ in range(2))
+
+
+def _redaction() -> Result:
+    """Rows with one of 100 layer names, beside rows of the same width that have no text."""
+
+    def fill(kind: Kind, values: list[object]) -> None:
+        table = Table({"step": "int", "layer": kind, "value": "float"})
+        for step in range(1000):
+            for value in values:
+                table.append((step, value, 0.5))
+
+    names, numbers = [f"blocks.{index}.weight" for index in range(100)], [0.5] * 100
+    text_s, plain_s = _best(lambda: fill("text", names)), _best(lambda: fill("float", numbers))
+    detail = f"{text_s * 1e4:.0f} ns against {plain_s * 1e4:.0f} ns"
+    return Result("A row with a redacted name, over one with no text", text_s / plain_s, 1.5, detail=detail)
 
 
 def _poll_ms(parent: Path) -> tuple[float, float]:
@@ -111,5 +128,6 @@ def measure() -> list[Result]:
         results = _recording(folder / "recorded")
         results += _million("synthetic, CPU columns", make_record(STEPS), folder / "cpu")
         results += _million("synthetic, CUDA columns", make_record(STEPS, cuda=True), folder / "cuda")
+        results.append(_redaction())
         idle, busy = _poll_ms(folder / "job")
     return [*results, Result("Reading what 64 ranks added", busy, 50, " ms", f"{idle:.1f} ms when none did")]

@@ -116,7 +116,7 @@ def _snapshot(value: Any) -> Any:
         return list(map(_snapshot, tuple(value)))
     if isinstance(value, np.generic | np.ndarray):
         return _snapshot(value.tolist())
-    # Rows of open steps, and a launcher's word on a rank, get here without passing through a record.
+    # Rows of open steps, and a launcher's report of a rank's exit, get here without passing through a record.
     return redact_text(value if isinstance(value, str) else str(value))
 
 

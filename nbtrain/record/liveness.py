@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# A writer on another machine is given up after this long a silence.
+# A writer on another machine counts as dead after this long with no heartbeat.
 STALE_S = 30.0
 # One that is known to be alive may just be unable to get the GIL, or be stopped in a debugger.
 STARVED_S = 600.0
@@ -30,7 +30,7 @@ def _machine() -> str:
     return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _birth(pid: int) -> int | None:
+def _start_time(pid: int) -> int | None:
     """When the process began, which tells it from a later one with its id. None if it has ended."""
     # psutil's start time moves when the clock is set; the kernel's own, in ticks since boot, does not.
     with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
@@ -46,15 +46,15 @@ def _birth(pid: int) -> int | None:
 
 
 def identity() -> dict[str, Any]:
-    """What a reader needs to look for this process."""
-    return {"machine": _machine(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+    """What a reader needs to check that this process is alive."""
+    return {"machine": _machine(), "pid": os.getpid(), "birth": _start_time(os.getpid())}
 
 
 def is_gone(writer: Mapping[str, Any], silent_s: float) -> bool:
     pid = writer.get("pid")
     if writer.get("machine") != _machine() or type(pid) is not int or not 0 < pid < 2**31:
         return silent_s > STALE_S
-    birth = _birth(pid)
+    birth = _start_time(pid)
     if birth is None or (birth and writer.get("birth") not in (0, birth)):
         return True
     return silent_s > STARVED_S

@@ -30,7 +30,7 @@ def _object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _sentences(value: Any) -> list[str]:
+def _strings(value: Any) -> list[str]:
     return [str(item) for item in value] if isinstance(value, list) else []
 
 
@@ -47,25 +47,25 @@ class _RankReader:
         self._streams: dict[str, Any] = {}
         self._data: bytes | None = None
         self._content: dict[str, Any] = {}
-        self._shown: tuple[Any, ...] | None = None
+        self._last_seen: tuple[Any, ...] | None = None
         self._with_open_rows: set[str] = set()
-        # On this process's monotonic clock: the last look at the state, and the last heartbeat.
-        self._looked: float | None = None
-        self._beat = 0.0
+        # On this process's monotonic clock: when the state was last read, and the last heartbeat.
+        self._checked_at: float | None = None
+        self._heartbeat_at = 0.0
 
-    def poll(self, marked: bool) -> bool:
+    def poll(self, has_exit_file: bool) -> bool:
         self._read_state()
-        verdict = read_if_there(self._exit_file) if marked else None
-        if self._data is None and verdict is None and not self._has_streams():
+        exit_report = read_if_there(self._exit_file) if has_exit_file else None
+        if self._data is None and exit_report is None and not self._has_streams():
             return False
         gone = self._status() == "running" and self._writer_is_gone()
         if gone and self._read_state():
-            # It may have finished between our two looks.
+            # It may have finished between the two reads.
             gone = self._status() == "running" and self._writer_is_gone()
-        if self._shown == (self._data, verdict, gone) and not self.damage:
+        if self._last_seen == (self._data, exit_report, gone) and not self.damage:
             return False
-        self._shown = (self._data, verdict, gone)
-        self._update(_object(verdict and decode_object(verdict)), gone)
+        self._last_seen = (self._data, exit_report, gone)
+        self._update(_object(exit_report and decode_object(exit_report)), gone)
         self.reported = True
         return True
 
@@ -79,7 +79,7 @@ class _RankReader:
     def _read_state(self) -> bool:
         # Opened rather than stat'ed, since NFS caches attributes but checks with the server on an open.
         data, now = read_if_there(self._state_file), time.monotonic()
-        looked, self._looked = self._looked, now
+        checked_at, self._checked_at = self._checked_at, now
         # A job's folder may be removed while its follower lives on.
         if data is None or data == self._data:
             return False
@@ -87,27 +87,27 @@ class _RankReader:
         age = float("inf")
         with suppress(OSError, KeyError, TypeError, ValueError, OverflowError):
             age = liveness.heartbeat_age(float(self._content["heartbeat"]), self._state_file.stat().st_mtime)
-        # Whatever the clocks say, a change came after the last look.
-        self._beat = now - (age if looked is None else min(age, now - looked))
+        # Whatever the clocks say, the heartbeat came after the previous read.
+        self._heartbeat_at = now - (age if checked_at is None else min(age, now - checked_at))
         return True
 
     def _writer_is_gone(self) -> bool:
-        silent_s = time.monotonic() - self._beat
+        silent_s = time.monotonic() - self._heartbeat_at
         return self._was_abandoned() or liveness.is_gone(_object(self._content.get("writer")), silent_s)
 
     def _was_abandoned(self) -> bool:
         return os.access(self._abandoned_file, os.F_OK)
 
-    def _update(self, verdict: dict[str, Any], gone: bool) -> None:
+    def _update(self, exit_report: dict[str, Any], gone: bool) -> None:
         state = dict(_object(self._content.get("state")))
         status = "incomplete" if gone else self._status()
-        if verdict.get("status") in get_args(Status):
-            status = verdict["status"]
-        if error := _object(verdict.get("error")):
+        if exit_report.get("status") in get_args(Status):
+            status = exit_report["status"]
+        if error := _object(exit_report.get("error")):
             state["error"] = {**_object(state.get("error")), **error}
         ended = status != "running"
         self.damage = self._read_tables(everything=ended)
-        if not self._content and (self._data is not None or not verdict):
+        if not self._content and (self._data is not None or not exit_report):
             self.damage.append(f"{self.folder.name}/{STATE} is damaged or missing.")
         if not ended:
             # A network file system may show the state before the rows; the next poll tries again.
@@ -119,22 +119,22 @@ class _RankReader:
             if gone and self._was_abandoned():
                 notes.append("Saving stopped before the run did, so its later steps are missing.")
         state["status"] = "incomplete" if self.damage and status == "finished" else status
-        if notes := list(dict.fromkeys(_sentences(state.get("notes")) + notes)):
+        if notes := list(dict.fromkeys(_strings(state.get("notes")) + notes)):
             state["notes"] = notes
         self.rank.state = cast(RankState, state)
 
     def _read_tables(self, *, everything: bool) -> list[str]:
         from nbtrain.record.stream import SUFFIX, StreamReader
 
-        promised = _object(self._content.get("streams"))
+        extents = _object(self._content.get("streams"))
         damage = []
         for name, table in self.rank.tables.items():
             if name in self._with_open_rows and self.folder.is_dir():
-                # They came from a writer that was given up too early, and may have been revised since.
+                # The writer was wrongly taken for dead, and may have revised these rows since.
                 table.replace()
                 self._streams.pop(name, None)
                 self._with_open_rows.remove(name)
-            extent = promised.get(name)
+            extent = extents.get(name)
             if extent is None and not everything:
                 continue
             if name not in self._streams:
@@ -163,7 +163,7 @@ class _RankReader:
 class Follower:
     """A run that may still be being written. `record` stays the same object, and `poll` brings it up to date.
 
-    The folder need not exist yet. Among numbered launches it keeps to the newest that it first finds.
+    The folder need not exist yet. Among numbered launches it picks the newest, and stays with it.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -177,12 +177,12 @@ class Follower:
 
     @property
     def damage(self) -> list[str]:
-        """What is torn among the files of ranks that have ended."""
+        """A sentence for each damaged file of the ranks that have ended."""
         ended = (reader for reader in self._ranks.values() if reader.rank.state.get("status") != "running")
-        torn = [sentence for reader in ended for sentence in reader.damage]
+        problems = [problem for reader in ended for problem in reader.damage]
         if self._meta and self._meta[1] is not None and decode_object(self._meta[1]) is None:
-            torn.append(f"{META} is damaged, so the run's name and config are missing.")
-        return torn
+            problems.append(f"{META} is damaged, so the run's name and config are missing.")
+        return problems
 
     def poll(self) -> bool:
         """Read what is new, and say whether there was any. No file stays open."""
@@ -193,7 +193,7 @@ class Follower:
         except StorageError:
             raise
         except OSError as error:
-            # Later faults pass, such as NFS's stale handle for a file that was replaced during a read.
+            # Later errors are usually brief, such as NFS's stale handle for a file that was just replaced.
             if self._polls > 1:
                 return False
             raise StorageError(f"cannot read {error.filename or self._path}: {reason(error)}") from error
@@ -205,12 +205,12 @@ class Follower:
         header = parse_header(data, launch.path)
         self.record.path = launch.path
         entries = [match for name in os.listdir(launch.path) if (match := RANK_ENTRY.fullmatch(name))]  # noqa: PTH208
-        marked = {int(match[1]) for match in entries if match[2]}
+        exited = {int(match[1]) for match in entries if match[2]}
         changed = False
         for rank in sorted({int(match[1]) for match in entries}):
             if rank not in self._ranks:
                 self._ranks[rank] = _RankReader(launch, rank)
-            changed |= self._ranks[rank].poll(rank in marked)
+            changed |= self._ranks[rank].poll(rank in exited)
         readers = [reader for _, reader in sorted(self._ranks.items()) if reader.reported]
         if len(readers) != len(self.record.ranks):
             self.record.ranks = [reader.rank for reader in readers]
@@ -222,16 +222,16 @@ class Follower:
         return True
 
     def _merge_meta(self, of_rank: dict[str, Any], of_job: dict[str, Any]) -> None:
-        # What the follower's owner put in the record is kept.
+        # Keep what the caller has added to the record, such as a job's notes.
         sources: list[Any] = [self.record.meta, of_rank, of_job]
         meta = {key: value for source in sources for key, value in source.items()}
-        if notes := [note for source in sources for note in _sentences(source.get("notes"))]:
+        if notes := [note for source in sources for note in _strings(source.get("notes"))]:
             meta["notes"] = list(dict.fromkeys(notes))
         self.record.meta = cast(Meta, meta)
 
 
 def read_record(path: PathLike) -> Record:
-    """The run in a folder, or the newest numbered run in it. What is torn is left out, with a warning."""
+    """The run in a folder, or the newest numbered run in it. Damaged data is left out, with a warning."""
     folder = as_path(path)
     follower = Follower(folder)
     record = follower.record
@@ -241,7 +241,7 @@ def read_record(path: PathLike) -> Record:
     expected = record.meta.get("world_size")
     if record.status != "running" and isinstance(expected, int) and len(record.ranks) < expected:
         problems.append(f"Only {len(record.ranks)} of the job's {expected} ranks left a record.")
-        record.meta["notes"] = list(dict.fromkeys([*_sentences(record.meta.get("notes")), problems[-1]]))
+        record.meta["notes"] = list(dict.fromkeys([*_strings(record.meta.get("notes")), problems[-1]]))
     if problems:
         more = f" ({len(problems) - 3} more)" if len(problems) > 3 else ""
         warnings.warn(

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from nbtrain.record.secrets import HIDDEN, is_secret, redact_text, remember
+from nbtrain.record.secrets import HIDDEN, are_known_clean, is_secret, redact_text, remember
 
 MAX_DEPTH = 20
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -25,6 +25,8 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 def redact_column(values: Any) -> Any:
     """A column of text or bytes without secrets. Each distinct value is looked at once."""
+    if are_known_clean(values):
+        return values
     changed = {value: clean for value in set(values) if (clean := _redact_cell(value)) is not value}
     return [changed.get(value, value) for value in values] if changed else values
 

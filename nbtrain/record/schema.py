@@ -75,7 +75,7 @@ LATER_COLUMNS = ("checkpoint_ms", "host_checkpoint_ms", "epoch", "tokens", "stag
 TABLES: dict[str, Columns] = {
     "steps": STEPS,
     # Every logged value, and captured ones that have no column: "loss/1", "grad_norm/1" and "lr/1" for
-    # a second optimizer, "lr/group1" for a second parameter group, "peak_bytes/cuda:1" for a second card.
+    # a second optimizer, "lr/group1" for a second parameter group, "peak_bytes/cuda:1" for a second GPU.
     "metrics": {"step": "int", "name": "text", "value": "float"},
     # One row per layer for sampled steps, and for the first step whose gradient is not finite.
     "grad_norms": {"step": "int", "layer": "text", **_floats("grad_norm", "update_ratio")},
@@ -147,7 +147,7 @@ TABLES: dict[str, Columns] = {
         "code": "text",
         # Without it, the line ran outside the measured steps, and its figures are totals.
         "in_step": "flag",
-        # It ran between the dive's turns, so its host time is an estimate and it has no other figure.
+        # It ran outside the sampling windows, so it has only an estimate of its host time.
         "sampled": "flag",
         **_floats("calls", "host_ms", "self_host_ms", "device_ms", "self_device_ms"),
         **_floats("peak_increase_bytes", "net_bytes"),
@@ -167,6 +167,6 @@ TABLES: dict[str, Columns] = {
     },
     # The source around the rows of `lines`, with its indentation.
     "listing": {"label": "text", "line": "int", "code": "text"},
-    # Not a total: the steps that each turn of a dive slowed.
+    # Not a total: the steps that a dive slowed, and in `turn`, the number of their sampling window.
     "turns": {"step": "int", "dive": "text", "turn": "int"},
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 HIDDEN = "<redacted>"
 MAX_CACHED_TEXTS = 50_000
@@ -101,6 +101,11 @@ def redact_text(text: str) -> str:
         _clean_hashes.clear()
     _clean_hashes.add(hash(text))
     return text
+
+
+def are_known_clean(texts: Iterable[object]) -> bool:
+    """Whether `redact_text` has passed each of these unchanged. It makes no Python call for an item."""
+    return _clean_hashes.issuperset(map(hash, texts))
 
 
 def is_secret(name: str, value: object) -> bool:

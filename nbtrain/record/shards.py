@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 def join_norms(record: Record, table: str, frame: pd.DataFrame) -> None:
     """Replace the ranks' estimates in `frame`. A step that some rank lacks gets NaN."""
-    slots = {slot for rank in record.ranks for slot in rank.state.get("sharded_optimizers", [])}
-    names = {f"grad_norm/{slot}" if slot else "grad_norm" for slot in slots}
+    indices = {index for rank in record.ranks for index in rank.state.get("sharded_optimizers", [])}
+    names = {f"grad_norm/{index}" if index else "grad_norm" for index in indices}
     size = record.meta.get("world_size", len(record.ranks))
     if table == "metrics":
         rows = frame["name"].isin(names)

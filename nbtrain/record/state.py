@@ -25,7 +25,7 @@ class DeviceInfo(TypedDict, total=False):
     uuid: str
     host: str
     capability: list[int]  # CUDA only: [major, minor]
-    total_bytes: int  # the card's memory, or what the process may use of the machine's
+    total_bytes: int  # the GPU's memory, or what the process may use of the machine's
     cores: int  # CPU cores that this process may use
 
 
@@ -89,12 +89,12 @@ class ReplicaInfo(TypedDict, total=False):
 
 
 class DiveInfo(TypedDict, total=False):
-    """What a deep dive's table stands on."""
+    """How a deep dive's table was measured."""
 
-    turn: int  # its number in the table `turns`
+    turn: int  # the number of its sampling window, in the table `turns`
     steps: int  # how many it averages; 0 where it saw no loop, and holds totals
     steady: bool  # they came after warm-up
-    own_ms: float  # the dive's own bookkeeping during that turn
+    own_ms: float  # the dive's own bookkeeping during that window
     missing: str  # why there is no table, in a sentence
     remarks: list[str]  # what the table lacks, in sentences
     # From `modules`: bytes of "weights", "gradients", "optimizer state" and "activations", each at its

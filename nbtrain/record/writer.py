@@ -30,7 +30,7 @@ from nbtrain.record.table import Delta
 
 FLUSH_S = 0.5
 # Open metrics are written again with every heartbeat, so only the latest are.
-_MOST_OPEN_ROWS = 2000
+MAX_OPEN_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _RankFolder:
         open_rows = {}
         with suppress(Exception):
             open_rows["steps"] = self._rank.open_steps()
-            open_rows["metrics"] = self._rank.open_metrics()[-_MOST_OPEN_ROWS:]
+            open_rows["metrics"] = self._rank.open_metrics()[-MAX_OPEN_ROWS:]
         streams = self._streams if rows else {}
         deltas = {name: self._rank[name].since(stream.cursor) for name, stream in streams.items()}
         return _Snapshot(dict(self._rank.state), open_rows, deltas)
@@ -77,7 +77,7 @@ class _RankFolder:
             with replacing(self.path / META) as file:
                 file.write(meta)
             self._meta = meta
-        # The state goes last, and tells of an end only when it is final: followers stop when they see one.
+        # The state goes last, and says "running" until the final write, since followers stop at any other.
         status = snapshot.state.get("status", "running") if final else "running"
         content: dict[str, Any] = {
             "state": {**snapshot.state, "status": "incomplete" if final and status == "running" else status},
@@ -96,7 +96,7 @@ class _RankFolder:
 
 
 class Writer:
-    """Saves one rank from a thread of its own. Any fault turns saving off, with one warning.
+    """Saves one rank from a thread of its own. Any error turns saving off, with one warning.
 
     Call `close` once the rank's tables and status are final.
     """

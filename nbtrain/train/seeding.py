@@ -46,7 +46,7 @@ def random_state() -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
-        # A model may be on a GPU that is not the current one.
+        # A model may be on a GPU that is not the current one. The key is part of the file format.
         state["cards"] = [generator.get_state() for generator in torch.cuda.default_generators]
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()

@@ -110,7 +110,7 @@ def _newest_first(folder: Path) -> list[tuple[int, Path]]:
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The intact checkpoint with the highest step, or None. A torn one is skipped with a warning.
+    """The intact checkpoint with the highest step, or None. A damaged one is skipped with a warning.
 
     weights = read_weights(latest_checkpoint("checkpoints"))
     """

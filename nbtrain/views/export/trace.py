@@ -19,7 +19,7 @@ from nbtrain.version import __version__
 Event = dict[str, Any]
 
 # For all ranks together. Perfetto's JSON reader slows to minutes on traces much larger than this makes.
-_MOST_STEPS = 100_000
+MAX_STEPS = 100_000
 _STEP_COUNTERS = ("loss", "grad_norm", "lr", "peak_bytes")
 _SYSTEM_COUNTERS = ("rss_bytes", "cpu_percent", "gpu_percent", "gpu_used_bytes", "power_w")
 _STEPS_TRACK, _PHASES_TRACK = 1, 2
@@ -29,7 +29,7 @@ def write_trace(record: Record, path: PathLike) -> Path:
     """Write the trace, whole or not at all. Times are the host's; a slice's details give the device's."""
     ranks = list(record.ranks)
     origin = min((rank.state["started"] for rank in ranks if "started" in rank.state), default=0.0)
-    most = _MOST_STEPS // max(len(ranks), 1)
+    limit = MAX_STEPS // max(len(ranks), 1)
     about = {"name": record.meta.get("name"), "status": record.status, "nbtrain": __version__}
     with exporting(path) as file:
         file.write(
@@ -37,7 +37,7 @@ def write_trace(record: Record, path: PathLike) -> Path:
         )
         separator = b"\n"
         for rank in ranks:
-            events = _Tracks(rank, rank.state.get("started", origin) - origin).events(most)
+            events = _Tracks(rank, rank.state.get("started", origin) - origin).events(limit)
             while some := list(islice(events, 5000)):
                 file.write(
                     separator + json.dumps(some, separators=(",", ":"), allow_nan=False)[1:-1].encode()
@@ -57,29 +57,29 @@ class _Tracks:
         # Perfetto takes process 0 for the kernel's idle task.
         self._pid = rank.rank + 1
 
-    def events(self, most_steps: int) -> Iterator[Event]:
+    def events(self, max_steps: int) -> Iterator[Event]:
         device = self._rank.state.get("device", {}).get("id")
         yield self._name("process", 0, f"rank {self._rank.rank}" + (f" ({device})" if device else ""))
-        yield from self._steps(most_steps)
+        yield from self._steps(max_steps)
         yield from self._spans()
         system = {name: column.tolist() for name, column in self._rank["system"].columns().items()}
         for name in _SYSTEM_COUNTERS:
             yield from self._counter(name, system["time_s"], system[name])
 
-    def _steps(self, most: int) -> Iterator[Event]:
+    def _steps(self, limit: int) -> Iterator[Event]:
         table = self._rank["steps"].columns()
         count = len(table["step"])
         if not count:
             return
         lengths = np.where(np.isnan(table["host_step_ms"]), table["step_ms"], table["host_step_ms"])
         rows = np.arange(count)
-        if count > most:
-            # The first steps, which have phases too, and then the slowest of each stretch of the rest.
-            groups = np.array_split(rows[most // 2 :], most - most // 2)
+        if count > limit:
+            # The first steps, which have phases too, and then the slowest of each equal group of the rest.
+            groups = np.array_split(rows[limit // 2 :], limit - limit // 2)
             known = np.nan_to_num(lengths)
-            rows = np.concatenate([rows[: most // 2], [group[known[group].argmax()] for group in groups]])
+            rows = np.concatenate([rows[: limit // 2], [group[known[group].argmax()] for group in groups]])
         yield self._name(
-            "thread", _STEPS_TRACK, "steps" if count <= most else f"steps ({most:,} of {count:,})"
+            "thread", _STEPS_TRACK, "steps" if count <= limit else f"steps ({limit:,} of {count:,})"
         )
         steps = {name: column[rows].tolist() for name, column in table.items()}
         starts = steps["start_s"]
