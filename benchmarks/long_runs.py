@@ -47,16 +47,18 @@ def _best(action: Callable[[], object]) -> float:
 def _redaction() -> Result:
     """Rows with one of 100 layer names, beside rows of the same width that have no text."""
 
-    def fill(kind: Kind, values: list[object]) -> None:
+    def fill(kind: Kind, values: list[object]) -> float:
+        start = time.process_time()
         table = Table({"step": "int", "layer": kind, "value": "float"})
-        for step in range(1000):
+        for step in range(100):
             for value in values:
                 table.append((step, value, 0.5))
+        return (time.process_time() - start) / len(table) * 1e9
 
     names, numbers = [f"blocks.{index}.weight" for index in range(100)], [0.5] * 100
-    text_s, plain_s = _best(lambda: fill("text", names)), _best(lambda: fill("float", numbers))
-    detail = f"{text_s * 1e4:.0f} ns against {plain_s * 1e4:.0f} ns"
-    return Result("A row with a redacted name, over one with no text", text_s / plain_s, 1.5, detail=detail)
+    text, plain = np.min([(fill("text", names), fill("float", numbers)) for _ in range(30)], axis=0)
+    detail = f"{text:.0f} ns against {plain:.0f} ns"
+    return Result("A row with a redacted name, over one with no text", text / plain, 1.5, detail=detail)
 
 
 def _poll_ms(parent: Path) -> tuple[float, float]:

@@ -54,7 +54,7 @@ def test_each_rank_is_a_process_on_one_timeline(tmp_path):
 
 
 def test_a_long_run_keeps_its_slowest_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("nbtrain.views.export.trace._MOST_STEPS", 100)
+    monkeypatch.setattr("nbtrain.views.export.trace.MAX_STEPS", 100)
     record = make_record(5000, phases={"data": [900 if step == 4321 else 1 for step in range(5000)]})
     path = write_trace(record, tmp_path / "trace.json")
     steps = [event["name"] for event in events_of(path, "X") if event["cat"] == "step"]
