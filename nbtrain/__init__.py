@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from nbtrain.capture.api.regions import region
     from nbtrain.capture.api.steps import step, steps
     from nbtrain.errors import NbtrainError, NbtrainWarning
-    from nbtrain.jobs.job import Job, RankError
+    from nbtrain.jobs.job import Job, RankError, running_jobs
     from nbtrain.jobs.launch import spawn
     from nbtrain.memory.freeing import free_memory
     from nbtrain.memory.holding import holders
@@ -43,7 +43,7 @@ _HOMES = {
     "capture.api.media": ("log_audio", "log_image", "log_text"),
     "capture.api.regions": ("region",),
     "errors": ("NbtrainError", "NbtrainWarning"),
-    "jobs.job": ("Job", "RankError"),
+    "jobs.job": ("Job", "RankError", "running_jobs"),
     "jobs.launch": ("spawn",),
     "tuning.sweeps": ("Sweep", "sweep"),
     "memory.freeing": ("free_memory",),
@@ -98,6 +98,7 @@ __all__ = [
     "memory_status",
     "profile",
     "region",
+    "running_jobs",
     "spawn",
     "step",
     "steps",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import sys
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -14,8 +14,11 @@ from typing import Any
 
 import torch
 
+from nbtrain.distributed.placement import device
 from nbtrain.errors import ArgumentError
+from nbtrain.jobs.pickling import in_place
 from nbtrain.jobs.pickling.diagnosis import ShippingError, global_names
+from nbtrain.jobs.pulling import Pull
 from nbtrain.jobs.tasks import Answer, Task
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
@@ -30,7 +33,6 @@ class Cell(Task):
     last: types.CodeType | None  # the final expression
     variables: dict[str, Any]
     submodules: list[str]
-    pull: list[str]
     # Sent if they can be: the cell may well assign them before it reads them.
     doubtful: set[str] = field(default_factory=set)
     assigned: list[str] = field(default_factory=list)
@@ -40,6 +42,7 @@ class Cell(Task):
 
     def send(self, target: Path, namespace: Mapping[str, Any] | None = None) -> list[Any]:
         while True:
+            self.pull.link(self.variables)
             try:
                 return super().send(target, namespace)
             except ShippingError as error:
@@ -50,41 +53,27 @@ class Cell(Task):
     def run(self, rank: int) -> Answer:
         namespace = vars(sys.modules["__main__"])
         namespace.update(self.variables)
+        _prepare_optimizers(self.variables.values())
         # The cell's `del` should free them.
         self.variables = {}
         for name in self.submodules:
             import_module(name)
         exec(self.body, namespace)
-        answer = Answer(None if self.last is None else eval(self.last, namespace))
-        for name in self.pull if rank == 0 else ():
-            if name in namespace:
-                answer.variables[name] = namespace[name]
-            else:
-                answer.notes.append(f"`{name}` was not pulled: rank 0 never assigned it.")
-        return answer
+        return Answer(None if self.last is None else eval(self.last, namespace))
 
     def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
-        with suppress(ShippingError):
-            return super().send_back(answer, target, received)
-        # One value that cannot travel must not cost the others, which may have taken hours. Each is tried
-        # alone, since the error may name a global that a method uses, and not the value that needs it.
-        for name in list(answer.variables):
-            try:
-                super().send_back(Answer(variables={name: answer.variables[name]}), target, received)
-            except ShippingError as error:
-                del answer.variables[name]
-                answer.notes.append(f"`{name}` was not pulled: {error}.")
         try:
-            return super().send_back(answer, target, received)
+            super().send_back(answer, target, received)
         except ShippingError as error:
-            answer.value = None
-            answer.notes.append(f"{error}.")
-        return super().send_back(answer, target, received)
+            # The last expression may be there by accident, so this does not fail the job.
+            super().send_back(Answer(notes=[f"{error}."]), target, received)
 
     def what_stays(self) -> list[str]:
         """A note on what the notebook will not see, if there is any."""
         models = [name for name, value in self.variables.items() if isinstance(value, torch.nn.Module)]
-        names = [name for name in dict.fromkeys([*models, *self.assigned]) if name not in self.pull]
+        updated = {id(obj) for obj, _ in in_place.mutable_parts(map(self.variables.get, self.pull.names))}
+        models = [name for name in models if id(self.variables[name]) not in updated]
+        names = [name for name in dict.fromkeys([*models, *self.assigned]) if name not in self.pull.names]
         if not names:
             return []
         names.sort(key=lambda name: name not in models and "model" not in name.lower() and name != "net")
@@ -117,12 +106,38 @@ def cell_task(tree: ast.Module, filename: str, namespace: Mapping[str, Any], pul
     doubtful = ((read & (flow.doubtful | flow.deferred)) | set(pull) - flow.surely) - needed
     needed |= doubtful - flow.stored
     wanted = sorted(name for name in needed | doubtful if name in namespace and not name.startswith("__"))
-    variables = {name: namespace[name] for name in wanted if not _is_ipythons(name, namespace[name])}
+    variables = {name: namespace[name] for name in wanted if not _is_ipython_builtin(name, namespace[name])}
     submodules = _submodules(variables.values(), _attributes(codes))
-    return Cell(body, last, variables, submodules, list(pull), doubtful - needed, list(flow.assigned))
+    return Cell(
+        body,
+        last,
+        variables,
+        submodules,
+        doubtful - needed,
+        list(flow.assigned),
+        pull=Pull(list(dict.fromkeys(pull))),
+    )
 
 
-def _is_ipythons(name: str, value: Any) -> bool:
+def _prepare_optimizers(values: Iterable[Any]) -> None:
+    pending: set[int] = set()
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if id(optimizer) in pending:
+            pending.remove(id(optimizer))
+            in_place.move_state_to_parameters(optimizer)
+
+    for value in values:
+        if issubclass(type(value), torch.optim.lr_scheduler.LRScheduler):
+            # A false alarm: pickling drops the scheduler's wrapper around `optimizer.step`.
+            warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
+        elif issubclass(type(value), torch.optim.Optimizer) and value.state and device().type != "cpu":
+            # Pulled state is on the CPU, and the cell's `model.to(device)` would leave it there.
+            pending.add(id(value))
+            value.register_step_pre_hook(before_step)
+
+
+def _is_ipython_builtin(name: str, value: Any) -> bool:
     """IPython's stand-ins for built-ins; a rank has the real ones."""
     origin = (
         getattr(value, "__globals__", {}).get("__name__", type(value).__module__)

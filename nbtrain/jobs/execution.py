@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from nbtrain.jobs.engines import Engine
 from nbtrain.jobs.folder import JobFolder, Spec
 from nbtrain.jobs.output.logs import LogReader
 from nbtrain.jobs.output.root_cause import Failure, find_failure
-from nbtrain.jobs.output.stacks import Stacks, render_dump, users_line
+from nbtrain.jobs.output.stacks import Frame, Stacks, render_dump, user_frames
 from nbtrain.jobs.pickling import diagnosis, pickler
+from nbtrain.jobs.pulling import Pull, not_pulled
 from nbtrain.jobs.tasks import Answer, Task
 from nbtrain.jobs.worker import settings
 from nbtrain.units import format_bytes, format_ms
@@ -29,7 +30,7 @@ from nbtrain.units import format_bytes, format_ms
 LARGE_BYTES = 250_000_000
 # How long ranks on other machines, and a shared file system, get to catch up with the engine.
 _SETTLE_S = 3.0
-_STOP_S = 10.0
+_STOP_S = 15.0
 _STACKS_S = 5.0
 
 
@@ -39,6 +40,7 @@ class Conclusion:
     failure: Failure | None  # None with missing answers means that the job was stopped
     logs: list[str]
     stacks: Stacks
+    frames: list[list[Frame]] = field(default_factory=list)  # the user's, where each unfinished rank ended
 
 
 class Execution:
@@ -53,17 +55,18 @@ class Execution:
         self.notes: list[str] = []
         self.folder = JobFolder.create(engine.parent)
         self._waiting_for = 0
-        self._engine_said: str | None = None
+        self._engine_error: str | None = None
         self._give_up_at = float("inf")
         self._stopped = False
+        self._pull = task.pull
         try:
             self._sent = task.send(self.folder.task, namespace)
-            self._mention_size(task)
+            self._warn_if_large(task)
         except BaseException:
             self.close()
             raise
 
-    def _mention_size(self, task: Task) -> None:
+    def _warn_if_large(self, task: Task) -> None:
         size = self.folder.task.stat().st_size
         if size > LARGE_BYTES:
             largest = diagnosis.largest(task.names())
@@ -84,6 +87,7 @@ class Execution:
             argv=list(sys.argv),
             python=list(sys.version_info[:2]),
             settings=settings.current(),
+            pulls=bool(self._pull.names),
         )
         self.engine.start(self.folder, spec)
 
@@ -93,15 +97,17 @@ class Execution:
             self._waiting_for += 1
         if self._waiting_for == len(self.ranks) and self.engine.has_wound_up(folder):
             return True
-        if self._engine_said is None and (said := self.engine.gone(folder)) is not None:
-            self._engine_said = said
+        if self._engine_error is None and (error := self.engine.gone(folder)) is not None:
+            self._engine_error = error
             folder.request_stop("failure")
             self._give_up_at = min(self._give_up_at, time.monotonic() + _SETTLE_S)
-        if self._engine_said is not None and not any(map(self.is_running, self.ranks)):
+        if self._engine_error is not None and not any(map(self.is_running, self.ranks)):
             return self.engine.on_this_machine or time.monotonic() > self._give_up_at
         if not folder.has("spec"):
-            self._engine_said = f"its folder, {folder.path}, was removed"
+            self._engine_error = f"its folder, {folder.path}, was removed"
             return True
+        if self._engine_error is None and folder.is_saving_pull():
+            self._give_up_at = max(self._give_up_at, time.monotonic() + _STOP_S)
         return time.monotonic() > self._give_up_at
 
     def is_running(self, rank: int) -> bool:
@@ -144,12 +150,12 @@ class Execution:
 
     def places(self) -> list[str | None]:
         """The user's line that each rank was at when last asked."""
-        return [
-            None if self._has_returned(rank) else users_line(self.folder.dump(rank)) for rank in self.ranks
-        ]
+        frames = (self._user_frames(rank) for rank in self.ranks)
+        return [stack[-1].place if stack else None for stack in frames]
 
-    def _has_returned(self, rank: int) -> bool:
-        return (self.folder.outcome(rank) or {}).get("kind") == "returned"
+    def _user_frames(self, rank: int) -> list[Frame]:
+        folder = self.folder
+        return [] if folder.has_returned(rank) else user_frames(folder.dump(rank), folder.outcome(rank))
 
     def _stack(self, rank: int) -> str:
         outcome = self.folder.outcome(rank) or {}
@@ -165,7 +171,7 @@ class Execution:
         """Read everything that the folder holds. The job must be over."""
         logs = [LogReader(self.folder.log(rank)).read() for rank in self.ranks]
         stacks = Stacks(map(self._stack, self.ranks))
-        unfinished = [rank for rank in self.ranks if not self._has_returned(rank)]
+        unfinished = [rank for rank in self.ranks if not self.folder.has_returned(rank)]
         failure = self._failure(unfinished, stacks) if unfinished and not self._stopped else None
         answers: list[Answer | None] = [None for _ in self.ranks]
         for rank in (rank for rank in self.ranks if rank not in unfinished):
@@ -179,11 +185,34 @@ class Execution:
                 failure = failure or Failure(rank, kind, f"{summary}; return tensors, models or plain data")
         if (fresh := self.folder.read("fresh")) is not None:
             self.notes.append(f"Ranks start slowly here, as fresh processes, because {fresh['reason']}.")
-        return Conclusion(answers, failure, logs, stacks)
+        return Conclusion(answers, failure, logs, stacks, [self._user_frames(rank) for rank in self.ranks])
+
+    def pull(self, conclusion: Conclusion, namespace: dict[str, Any]) -> list[str]:
+        """Put rank 0's variables into `namespace`. Returns warnings about what did not come back."""
+        folder, names = self.folder, self._pull.names
+        if not names:
+            return []
+        if not folder.has(folder.pulled.name):
+            return [not_pulled(names, self._why_not_pulled(conclusion.failure))]
+        try:
+            problems, notes = self._pull.load(folder.pulled, self._sent, namespace)
+        except Exception as error:
+            return [not_pulled(names, f"loading rank 0's copy raised {error!r}")]
+        self.notes += notes
+        return problems
+
+    def _why_not_pulled(self, failure: Failure | None) -> str:
+        if problem := self.folder.read("pull.problem"):
+            return str(problem["reason"])
+        if failure is not None and not failure.timed_out:
+            return f"the job failed on rank {failure.rank}"
+        if (self.folder.exit(0) or {}).get("stopped") and self.folder.outcome(0) is None:
+            return "rank 0 did not answer the interrupt, and was killed"
+        return "rank 0 was stopped before it could save"
 
     def _failure(self, unfinished: list[int], stacks: Stacks) -> Failure:
         if "timeout" not in self.folder.stop_reasons():
-            failure = find_failure(self.folder, len(self.ranks), self._engine_said)
+            failure = find_failure(self.folder, len(self.ranks), self._engine_error)
             if re.search("timed out|failed to pass monitoredBarrier", failure.summary, re.IGNORECASE):
                 # The rank that gave up waiting is rarely the one to look at.
                 return replace(failure, details=f"{failure.details}\n\n{stacks!r}")
@@ -196,5 +225,6 @@ class Execution:
         return Failure(busy, "TimeoutError", summary, repr(stacks), timed_out=True)
 
     def close(self) -> None:
-        self._sent = []
+        # Deleting the notebook's variables should free them.
+        self._sent, self._pull = [], Pull()
         self.folder.remove()

@@ -14,6 +14,8 @@ from typing import Any, Literal
 from nbtrain.record.files import StorageError, decode_object, read_if_there, reason, replacing
 
 StopReason = Literal["failure", "timeout", "stop"]
+# Empty files by which rank 0 asks for time when it has variables to pull.
+PULL_PENDING, PULL_SAVING = "pull.pending", "pull.saving"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Spec:
     python: list[int] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     command: list[str] | None = None  # an agent that starts the ranks
+    pulls: bool = False  # rank 0 has variables to save, also after a stop
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,10 @@ class JobFolder:
     @property
     def task(self) -> Path:
         return self.path / "task.pt"
+
+    @property
+    def pulled(self) -> Path:
+        return self.path / "pulled.pt"
 
     def result(self, rank: int) -> Path:
         return self.path / f"{rank}.result.pt"
@@ -105,10 +112,16 @@ class JobFolder:
             return False
         return True
 
+    def touch(self, name: str) -> None:
+        with suppress(OSError):
+            (self.path / name).touch()
+
     def request_stop(self, why: StopReason) -> None:
         # One file per reason, so that a later reason never hides the first.
-        with suppress(OSError):
-            (self.path / f"stop.{why}").touch()
+        self.touch(f"stop.{why}")
+
+    def is_saving_pull(self) -> bool:
+        return self.has(PULL_SAVING) and not (self.has(self.pulled.name) or self.has("0.exit"))
 
     def stop_reasons(self) -> set[StopReason]:
         every: tuple[StopReason, ...] = ("failure", "timeout", "stop")
@@ -116,11 +129,14 @@ class JobFolder:
         return reasons if self.has("spec") else {"stop"}
 
     def outcome(self, rank: int | str) -> dict[str, Any] | None:
-        """The rank's own word: `kind` is "returned", "raised", "exited" or "interrupted"."""
+        """What the rank reported: `kind` is "returned", "raised", "exited" or "interrupted"."""
         return self.read(f"{rank}.outcome")
 
+    def has_returned(self, rank: int | str) -> bool:
+        return (self.outcome(rank) or {}).get("kind") == "returned"
+
     def exit(self, member: int | str) -> dict[str, Any] | None:
-        """The supervisor's word: `code` (negative for a signal), `time`, and whether it `stopped` it."""
+        """What the supervisor saw: `code` (negative for a signal), `time`, and whether it `stopped` it."""
         return self.read(f"{member}.exit")
 
     def write_exit(self, member: int | str, **content: Any) -> None:
@@ -129,5 +145,4 @@ class JobFolder:
             self.write(name, content)
         except OSError:
             # The launcher waits for this file, and an empty one fits on a full disk.
-            with suppress(OSError):
-                (self.path / name).touch()
+            self.touch(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 import threading
 import time
 from contextlib import suppress
@@ -11,19 +11,21 @@ from typing import Any, Literal
 from nbtrain.errors import ArgumentError, NbtrainError
 from nbtrain.jobs.execution import Conclusion, Execution
 from nbtrain.jobs.output.echo import open_echo
+from nbtrain.jobs.output.endings import describe_failure, describe_stop, mark_ranks
 from nbtrain.jobs.output.logs import LogReader
-from nbtrain.jobs.output.root_cause import Failure
 from nbtrain.jobs.output.stacks import Stacks
 from nbtrain.record.folder import Launch, describe_launch
-from nbtrain.record.state import ErrorInfo
-from nbtrain.record.writer import mark_rank
 from nbtrain.session.following import Following, in_background
+from nbtrain.session.interrupts import REPORT_LIMIT_S, SHUTDOWN_LIMIT_S, interrupts_postponed
 from nbtrain.session.run import Run
 from nbtrain.units import format_count
 from nbtrain.views.live.pacing import Pace
 
 _PLACES_S = 1.0
 _ECHO = "Showing rank 0's output"
+
+_running: list[Job] = []
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class RankError(NbtrainError, RuntimeError):
@@ -87,6 +89,8 @@ class Job:
         self._in_background = False
         self._asked_at: float | None = None
         self._where = ""
+        self._background, self._waiters = background, 0
+        _running.append(self)
 
     @property
     def status(self) -> Literal["running", "finished", "failed", "interrupted"]:
@@ -141,28 +145,41 @@ class Job:
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise ArgumentError(f"timeout={timeout!r}; pass a number of seconds, or None")
+        __tracebackhide__ = True
         started = time.monotonic()
+        self._waiters += 1
         try:
             while self._refresh():
                 waited_s = time.monotonic() - started
                 if timeout is not None and waited_s >= timeout:
                     break
                 time.sleep(min(0.004 + waited_s / 200, 0.05))
-        except BaseException:
-            self.stop()
+        except BaseException as error:
+            # After one more interrupt, the stop is completed in the background.
+            with suppress(KeyboardInterrupt):
+                self.stop()
+            if isinstance(error, KeyboardInterrupt):
+                self._show_ranks_in(error)
             raise
+        finally:
+            self._waiters -= 1
         if self._conclusion is None:
             raise StillRunning(f"the job is still running after {timeout} s; job.stacks() shows where it is")
         if (failure := self._conclusion.failure) is not None:
             kind = RankTimeout if failure.timed_out else RankError
-            raise kind(
-                f"rank {failure.rank} {failure.summary}\n\n{failure.details}".strip(), failure.rank, self
-            )
+            raise kind(str(failure), failure.rank, self)
         return self
 
+    def _show_ranks_in(self, interrupt: KeyboardInterrupt) -> None:
+        """The launcher's own frames say nothing, so the interrupt shows those of the ranks."""
+        text = describe_stop(self._conclusion, self._following.record)
+        interrupt.args = (text,)
+        # IPython calls this in place of formatting the traceback.
+        vars(interrupt)["_render_traceback_"] = f"KeyboardInterrupt: {text}".splitlines().copy
+
     def stop(self) -> None:
-        """End every rank and its workers. The run so far is kept."""
-        with self._lock:
+        """End every rank and its workers. The run so far is kept, and variables are pulled."""
+        with interrupts_postponed(SHUTDOWN_LIMIT_S), self._lock:
             try:
                 if self._conclusion is None:
                     self._execution.stop()
@@ -181,7 +198,7 @@ class Job:
 
     def _refresh(self) -> bool:
         """Bring the cell up to date, and say whether the job is still running."""
-        with self._lock:
+        with interrupts_postponed(SHUTDOWN_LIMIT_S), self._lock:
             if self._conclusion is not None:
                 return False
             if self._execution.is_over():
@@ -190,10 +207,10 @@ class Job:
             if self._echo_pace.due():
                 with self._echo_pace:
                     self._following.attempt(_ECHO, self._echo.refresh)
-            self._following.refresh(self._whereabouts)
+            self._following.refresh(self._locate_ranks)
             return True
 
-    def _whereabouts(self, newly_stalled: bool) -> str:
+    def _locate_ranks(self, newly_stalled: bool) -> str:
         """Where the ranks of a stalled job are. It never waits for them: their answer comes a call later."""
         if newly_stalled:
             self._execution.ask_for_stacks()
@@ -204,28 +221,35 @@ class Job:
             for rank, place in enumerate(self._execution.places()):
                 if place:
                     ranks.setdefault(place, []).append(str(rank))
-            told = (f"rank{'s' * (len(who) > 1)} {', '.join(who)} at {place}" for place, who in ranks.items())
-            self._where = f"Last seen: {'; '.join(told)}." if ranks else ""
+            places = (
+                f"rank{'s' * (len(who) > 1)} {', '.join(who)} at {place}" for place, who in ranks.items()
+            )
+            self._where = f"Last seen: {'; '.join(places)}." if ranks else ""
         return self._where
 
+    @interrupts_postponed(REPORT_LIMIT_S)
     def _conclude(self) -> None:
         execution = self._execution
         conclusion = execution.conclude()
-        self._mark_ranks(conclusion)
-        losses = dict.fromkeys(note for answer in conclusion.answers if answer for note in answer.notes)
-        if notes := [*execution.notes, *losses]:
+        mark_ranks(self._launch, execution.folder, conclusion)
+        problems = [note for answer in conclusion.answers if answer for note in answer.notes]
+        if self._namespace is not None:
+            problems += execution.pull(conclusion, self._namespace)
+        if notes := [*problems, *execution.notes]:
             with suppress(OSError):
                 describe_launch(self._launch, {"notes": list(dict.fromkeys(notes))})
-        if self._namespace is not None and (first := conclusion.answers[0]) is not None:
-            self._namespace.update(first.variables)
-            # Deleting the variable should free it.
-            first.variables = {}
         self._following.attempt(_ECHO, self._echo.close)
-        for loss in losses:
-            # There may be no report, and the notebook's untrained model would pass for the pulled one.
-            print(f"nbtrain: {loss}", file=sys.stderr)
+        # There may be no report, and the notebook's untrained model would pass for the pulled one.
+        messages = [f"nbtrain: {problem}" for problem in dict.fromkeys(problems)]
+        if conclusion.failure is not None and self._background and not self._waiters:
+            # No call is there to raise it.
+            messages.insert(0, describe_failure(conclusion.failure, conclusion.logs))
+        if messages:
+            self._following.attempt("Showing messages", lambda: self._echo.add_message("\n".join(messages)))
         self._following.poll()
         self._conclusion = conclusion
+        with suppress(ValueError):
+            _running.remove(self)
         try:
             if self._launch.path.is_relative_to(execution.folder.path):
                 self._following.record.path = None
@@ -233,19 +257,11 @@ class Job:
         finally:
             execution.close()
 
-    def _mark_ranks(self, conclusion: Conclusion) -> None:
-        """Tell the run how each rank ended: a dead one could not, and a peer's error would mislead."""
-        failure = conclusion.failure
-        for rank, answer in enumerate(conclusion.answers):
-            if failure is not None and rank == failure.rank:
-                mark_rank(self._launch, rank, "failed", _as_error(failure))
-            elif answer is None and failure is not None:
-                why = f"stopped because rank {failure.rank} {failure.summary}"
-                mark_rank(self._launch, rank, "interrupted", {"type": "Stopped", "message": why})
-            elif answer is None:
-                mark_rank(self._launch, rank, "interrupted")
 
+def running_jobs() -> list[Job]:
+    """The jobs that this process has started and that have not ended, oldest first.
 
-def _as_error(failure: Failure) -> ErrorInfo:
-    message = failure.summary.removeprefix(f"raised {failure.type}").removeprefix(": ")
-    return {"type": failure.type, "message": message}
+    for job in nbtrain.running_jobs():
+        job.stop()
+    """
+    return [job for job in list(_running) if job.status == "running"]

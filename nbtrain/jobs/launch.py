@@ -6,6 +6,7 @@ import inspect
 import math
 import operator
 import shutil
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -20,12 +21,12 @@ from nbtrain.jobs import placement
 from nbtrain.jobs.engines import choose_engine
 from nbtrain.jobs.execution import Execution
 from nbtrain.jobs.folder import Spec
-from nbtrain.jobs.job import Job
+from nbtrain.jobs.job import Job, running_jobs
 from nbtrain.jobs.tasks import Call, Task
 from nbtrain.record.files import PathLike
 from nbtrain.record.folder import Launch, describe_launch, new_launch
 from nbtrain.session.following import Following
-from nbtrain.units import format_bytes
+from nbtrain.units import format_bytes, format_count
 from nbtrain.views.live.view import check_live
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ def start_job(
     chosen, place = choose_engine(engine, save), placement.device_name(device)
     if nprocs is None and not chosen.on_this_machine:
         raise ArgumentError("nprocs is needed with this engine; pass the number of ranks on each node")
+    is_default = nprocs is None
     nprocs = placement.default_nprocs(place) if nprocs is None else count_of("nprocs", nprocs)
     if chosen.on_this_machine and placement.own_device(place, nprocs, 0).type == "cpu":
         place = "cpu"
@@ -112,11 +114,15 @@ def start_job(
     spec = Spec(nprocs, nprocs * chosen.nodes, place, backend, bool(init_group), timeout=seconds(timeout))
     if chosen.on_this_machine and place != "cpu":
         notes = [*notes, *crowded_cards()]
+    notices = [*_only_one_rank(is_default, spec), *_earlier_jobs()]
 
     execution = Execution(task, spec, chosen, namespace)
     job = launch = None
     try:
-        execution.notes += notes
+        execution.notes += [*notices, *notes]
+        for notice in notices:
+            # Not a warning, which Python would show only once for a cell that is run again and again.
+            print(f"nbtrain: {notice}", file=sys.stderr)
         parent = chosen.default_save if save is None else save
         launch = Launch(execution.folder.path / "run") if parent is None else new_launch(parent)
         name = task.options.get("name")
@@ -136,6 +142,24 @@ def start_job(
     if not wait:
         job._follow_in_background()
     return job
+
+
+def _only_one_rank(is_default: bool, spec: Spec) -> list[str]:
+    if not is_default or spec.world_size > 1:
+        return []
+    return [
+        "No number of ranks was given, so this job runs on one process. The default is one for each GPU; "
+        "for more, write `%%ranks 2` or `spawn(fn, 2)`."
+    ]
+
+
+def _earlier_jobs() -> list[str]:
+    if not (count := len(running_jobs())):
+        return []
+    return [
+        f"{format_count(count, 'earlier job')} {'is' if count == 1 else 'are'} still running. "
+        "`nbtrain.running_jobs()` lists the jobs, oldest first, and `job.stop()` ends one."
+    ]
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:

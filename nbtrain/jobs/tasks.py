@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.jobs.pickling import pickler
+from nbtrain.jobs.pulling import Pull
 
 
 @dataclass
@@ -16,15 +17,15 @@ class Answer:
     """What comes back from one rank."""
 
     value: Any = None
-    variables: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Task:
-    """Is shipped whole. `options` are those of the rank's profile."""
+    """Pickled whole and sent to every rank. `options` are those of the rank's profile."""
 
     options: dict[str, Any] = field(default_factory=dict)
+    pull: Pull = field(default_factory=Pull)
 
     def names(self) -> dict[str, Any]:
         """Its parts as the user would name them."""
@@ -39,7 +40,7 @@ class Task:
         return pickler.pack(self, target, names, namespace=main)
 
     def send_back(self, answer: Answer, target: Path, received: Sequence[Any]) -> None:
-        pickler.pack(answer, target, {"result": answer.value, **answer.variables}, received=received)
+        pickler.pack(answer, target, {"result": answer.value}, received=received)
 
 
 @dataclass

@@ -305,6 +305,19 @@ def test_a_job_stopped_before_it_starts_never_does(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
+@pytest.mark.slow
+def test_a_killed_server_leaves_no_child_of_a_rank(tmp_path):
+    job = spawn(get_stuck_with_workers, args=(tmp_path,), wait=False)
+    pids, since = stuck_processes(tmp_path), time.monotonic()
+    # With the lock held the launcher does nothing, as in a kernel that is busy.
+    with job._lock:
+        client.server_for(client.start_mode()).process.kill()
+        assert_gone_within_3_s(pids, since)
+    with pytest.raises(nbtrain.RankError, match="was lost"):
+        job.wait()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
 def test_a_killed_server_fails_its_job_and_is_replaced(tmp_path):
     job = spawn(lambda: (tmp_path / str(os.getpid())).touch() or hold_the_gil(), 1, wait=False)
     (rank,) = eventually(lambda: list(tmp_path.iterdir()))
@@ -316,3 +329,37 @@ def test_a_killed_server_fails_its_job_and_is_replaced(tmp_path):
         job.wait()
     assert not is_alive(int(rank.name))
     assert spawn(lambda: 1).results == [1, 1]
+
+
+def fail_on_a_batch():
+    print(f"rank {dist.get_rank()} read a batch")
+    if dist.get_rank() == 1:
+        return {}["label"]
+    return dist.barrier()
+
+
+def test_a_background_job_that_fails_says_how_above_its_report(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", sys.stdout)
+    job = spawn(fail_on_a_batch, wait=False, report=True)
+    eventually(lambda: job.status == "failed")
+
+    above, _, report = capsys.readouterr().out.partition("Rank 1 failed")
+    assert "RankError: rank 1 raised KeyError: 'label'\n\nTraceback" in above
+    assert "Rank 1's last output:\nrank 1 read a batch" in above
+    assert 'return {}["label"]' in above
+    assert 'return {}["label"]' in report
+
+
+def test_a_new_job_says_that_an_earlier_one_is_still_running(capsys):
+    first = spawn(time.sleep, 1, args=(300,), wait=False)
+    try:
+        assert capsys.readouterr().err == ""
+        second = spawn(time.sleep, 1, args=(300,), wait=False)
+        assert "1 earlier job is still running. `nbtrain.running_jobs()`" in capsys.readouterr().err
+        assert nbtrain.running_jobs() == [first, second]
+        first.stop()
+        assert nbtrain.running_jobs() == [second]
+    finally:
+        for job in nbtrain.running_jobs():
+            job.stop()
+    assert nbtrain.running_jobs() == []

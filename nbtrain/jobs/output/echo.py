@@ -15,7 +15,7 @@ from nbtrain.views.live.frontend import Output, kernel_shell
 BURST_CHARACTERS = 100_000
 _CHARACTERS_PER_S = 100
 _SAMPLE_S = 5.0
-_LONGEST_LINE = 2_000
+MAX_LINE_LENGTH = 2_000
 _TAIL_LINES = 20
 
 _OVERWRITTEN = re.compile(r"\r[^\r\n]*(?=\r[^\r\n])")
@@ -34,6 +34,10 @@ class Echo:
 
     def close(self) -> None:
         self.refresh()
+
+    def add_message(self, text: str) -> None:
+        """Say something about the job, after its output and before its report."""
+        print(text, file=sys.stderr, flush=True)
 
     def _show(self, text: str) -> None:
         sys.stdout.write(text)
@@ -55,7 +59,7 @@ class LimitedEcho(Echo):
         if not self._skipped:
             text = _OVERWRITTEN.sub("", text) if len(text) < 10 * BURST_CHARACTERS else text
             # A progress bar redraws its line, and so takes no more room.
-            redraw = text.startswith("\r") and "\n" not in text and len(text) < _LONGEST_LINE
+            redraw = text.startswith("\r") and "\n" not in text and len(text) < MAX_LINE_LENGTH
             fits = len(text) if redraw else min(len(text), int(self._allowance))
             if fits < len(text):
                 fits, self._sampled = text.rfind("\n", 0, fits) + 1, now
@@ -63,7 +67,7 @@ class LimitedEcho(Echo):
             super()._show(text[:fits])
             text = text[fits:]
         self._skipped += len(text)
-        self._tail = (self._tail + text[-_LONGEST_LINE:])[-_LONGEST_LINE:]
+        self._tail = (self._tail + text[-MAX_LINE_LENGTH:])[-MAX_LINE_LENGTH:]
         if self._skipped and now - self._sampled > _SAMPLE_S:
             self._sample(lines=1)
 
@@ -86,15 +90,24 @@ class TailEcho(Echo):
 
     def __init__(self, log: Path) -> None:
         super().__init__(log)
-        self._text = ""
+        self._text = self._tail = ""
+        self._messages: list[str] = []
         self._output = Output()
         self._output.show({"text/plain": ""})
 
     def _show(self, text: str) -> None:
-        self._text = (self._text + text[-_TAIL_LINES * _LONGEST_LINE :])[-_TAIL_LINES * _LONGEST_LINE :]
+        self._text = (self._text + text[-_TAIL_LINES * MAX_LINE_LENGTH :])[-_TAIL_LINES * MAX_LINE_LENGTH :]
         lines = _ESCAPES.sub("", self._text).rstrip("\n").split("\n")[-_TAIL_LINES:]
-        shown = (line.rstrip("\r").rpartition("\r")[2][:_LONGEST_LINE] for line in lines)
-        self._output.show({"text/plain": "\n".join(shown)})
+        shown = (line.rstrip("\r").rpartition("\r")[2][:MAX_LINE_LENGTH] for line in lines)
+        self._tail = "\n".join(shown)
+        self._draw()
+
+    def add_message(self, text: str) -> None:
+        self._messages.append(_ESCAPES.sub("", text))
+        self._draw()
+
+    def _draw(self) -> None:
+        self._output.show({"text/plain": "\n\n".join(filter(None, [self._tail, *self._messages]))})
 
 
 def open_echo(log: Path, *, background: bool) -> Echo:

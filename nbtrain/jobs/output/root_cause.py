@@ -40,12 +40,19 @@ class Failure:
     timed_out: bool = False
     out_of_memory: bool = False
 
+    def __str__(self) -> str:
+        return f"rank {self.rank} {self.summary}\n\n{self.details}".strip()
 
-def _last_words(folder: JobFolder, rank: int) -> str:
+
+def last_output(log: str) -> str:
+    """The last lines of a rank's log."""
+    return "\n".join(_NATIVE_FRAME.sub("", log[-100_000:])[-2000:].splitlines()[-12:])
+
+
+def _crash_details(folder: JobFolder, rank: int) -> str:
     dump = folder.dump(rank)
     stack = render_dump(dump) if "Fatal Python error" in dump else ""
-    log = _NATIVE_FRAME.sub("", LogReader(folder.log(rank)).read()[-100_000:])
-    output = "\n".join(log[-2000:].splitlines()[-12:])
+    output = last_output(LogReader(folder.log(rank)).read())
     return "\n".join(
         filter(None, (stack and f"It was at:\n{stack}", output and f"Its last output:\n{output}"))
     )
@@ -67,29 +74,34 @@ def _of_outcome(rank: int, outcome: dict[str, Any]) -> tuple[int, Failure]:
     first_line = message.strip().partition("\n")[0]
     summary = f"raised {kind}" + (first_line and f": {first_line}")
     failure = Failure(rank, kind, summary, text, out_of_memory=outcome["out_of_memory"])
+    return _EFFECT if lost_a_peer(outcome) else _CAUSE, failure
+
+
+def lost_a_peer(outcome: dict[str, Any]) -> bool:
+    """Whether a rank raised only because another one had gone."""
+    kind, message = outcome.get("type"), outcome.get("message")
     # An error of the user's own, say from a download, can use the same words.
     from_torch = kind in ("RuntimeError", "DistBackendError", "DistNetworkError", "DistStoreError")
-    lost_a_peer = from_torch and _LOST_A_PEER.search(f"{kind} {message}")
-    return _EFFECT if lost_a_peer else _CAUSE, failure
+    return from_torch and bool(_LOST_A_PEER.search(f"{kind} {message}"))
 
 
 def _of_exit(folder: JobFolder, rank: int, ended: dict[str, Any]) -> tuple[int, Failure]:
-    code, words = ended.get("code"), _last_words(folder, rank)
+    code, details = ended.get("code"), _crash_details(folder, rank)
     if code is None:
-        return _CAUSE, Failure(rank, "Crash", ended.get("problem", "ended, and the disk is full"), words)
+        return _CAUSE, Failure(rank, "Crash", ended.get("problem", "ended, and the disk is full"), details)
     if ended.get("stopped"):
-        return _STOPPED, Failure(rank, "Crash", "was stopped from outside the job", words)
+        return _STOPPED, Failure(rank, "Crash", "was stopped from outside the job", details)
     if code >= 0:
-        return _CAUSE, Failure(rank, "Exit", f"exited early, with code {code}", words)
+        return _CAUSE, Failure(rank, "Exit", f"exited early, with code {code}", details)
     name = _signal_name(-code)
-    if name == "SIGABRT" and _WATCHDOG_TIMEOUT in words:
-        return _CAUSE, Failure(rank, "Crash", "was aborted by NCCL when a collective timed out", words)
+    if name == "SIGABRT" and _WATCHDOG_TIMEOUT in details:
+        return _CAUSE, Failure(rank, "Crash", "was aborted by NCCL when a collective timed out", details)
     # NCCL's watchdog aborts a rank whose peer is gone.
-    certainty = _EFFECT if name == "SIGABRT" and _LOST_A_PEER.search(words) else _CAUSE
-    return certainty, Failure(rank, "Crash", f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}", words)
+    certainty = _EFFECT if name == "SIGABRT" and _LOST_A_PEER.search(details) else _CAUSE
+    return certainty, Failure(rank, "Crash", f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}", details)
 
 
-def find_failure(folder: JobFolder, world_size: int, engine_said: str | None) -> Failure:
+def find_failure(folder: JobFolder, world_size: int, engine_error: str | None) -> Failure:
     """The first cause among the ranks of a job that did not finish."""
     suspects: list[tuple[int, float, Failure]] = []
     returned: list[tuple[float, int]] = []
@@ -106,7 +118,7 @@ def find_failure(folder: JobFolder, world_size: int, engine_said: str | None) ->
             head_start_s = 0 if ended.get("code") == -signal.SIGABRT else _HEAD_START_S
             suspects.append((certainty, ended.get("time", 0) - head_start_s, failure))
         else:
-            why, _, details = (engine_said or "nothing more is known").partition("\n")
+            why, _, details = (engine_error or "nothing more is known").partition("\n")
             what = "was lost" if folder.has(f"{rank}.started") else "never started"
             certainty = _LEFT_EARLY if what == "was lost" else _EFFECT
             suspects.append(

@@ -1,4 +1,4 @@
-"""Tracebacks and stack dumps of ranks, told in the notebook's own cells and lines."""
+"""Tracebacks and stack dumps of ranks, shown with the notebook's own cells and lines."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from nbtrain.capture.source_lines import label_of
 from nbtrain.errors import NbtrainError
 from nbtrain.memory.holding import is_out_of_memory
 
-_OURS = str(Path(__file__).parents[2]) + "/"
+_NBTRAIN = str(Path(__file__).parents[2]) + "/"
 _LIBRARIES = (
     *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")),
-    _OURS,
+    _NBTRAIN,
     "<frozen",
 )
 _DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_MOST_CHARACTERS = 20_000
+MAX_CHARACTERS = 20_000
 
 
 class Frame(NamedTuple):
@@ -30,15 +30,19 @@ class Frame(NamedTuple):
     function: str
 
     @property
-    def is_users(self) -> bool:
+    def is_user_code(self) -> bool:
         return not self.filename.startswith(_LIBRARIES) and self.filename != "<string>"
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
 
     @property
     def place(self) -> str:
         return f"{label_of(self.filename)}, line {self.line}"
 
     def __str__(self) -> str:
-        code = linecache.getline(self.filename, self.line).strip()
+        code = self.code
         return f"  {_where(self.filename)}, line {self.line}, in {self.function}" + (code and f"\n    {code}")
 
 
@@ -64,7 +68,7 @@ def _shortened(text: str, most: int) -> str:
 def describe_exception(error: BaseException) -> dict[str, Any]:
     """A rank's outcome for an exception, without the frames that led to the user's code."""
     summary = traceback.TracebackException.from_exception(error)
-    inside = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
+    inside = [frame for frame in summary.stack if not frame.filename.startswith(_NBTRAIN)]
     while inside and inside[0].filename.endswith("/contextlib.py"):
         del inside[0]
     summary.stack[:] = inside or summary.stack
@@ -77,7 +81,8 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
         "type": type(error).__name__,
         "out_of_memory": is_out_of_memory(error),
         "message": _shortened(repr(error.code) if isinstance(error, SystemExit) else str(summary), 2000),
-        "traceback": _shortened(text.rstrip(), _MOST_CHARACTERS),
+        "traceback": _shortened(text.rstrip(), MAX_CHARACTERS),
+        "frames": [(frame.filename, frame.lineno or 0, frame.name) for frame in inside],
     }
 
 
@@ -98,22 +103,22 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})", lambda m: chr(int(m[1][1:], 16)), text)
 
 
-def _from_users_code(frames: list[Frame]) -> list[Frame]:
-    start = next((index for index, frame in enumerate(frames) if frame.is_users), 0)
-    return [frame for frame in frames[start:] if not frame.filename.startswith((_OURS, "<string>"))]
+def _from_user_code(frames: list[Frame]) -> list[Frame]:
+    start = next((index for index, frame in enumerate(frames) if frame.is_user_code), 0)
+    return [frame for frame in frames[start:] if not frame.filename.startswith((_NBTRAIN, "<string>"))]
 
 
 def render_dump(dump: str) -> str:
     """The main thread's stack, and those of other threads that are in the user's code."""
     main, *others = parse_dump(dump) or [[]]
-    blocks = ["\n".join(map(str, _from_users_code(main)))]
+    blocks = ["\n".join(map(str, _from_user_code(main)))]
     for frames in others:
-        if any(frame.is_users for frame in frames):
-            blocks.append("\n".join(["  In another thread:", *map(str, _from_users_code(frames))]))
+        if any(frame.is_user_code for frame in frames):
+            blocks.append("\n".join(["  In another thread:", *map(str, _from_user_code(frames))]))
     return "\n".join(filter(None, blocks))
 
 
-def users_line(dump: str) -> str | None:
-    """The innermost line of the user's in the main thread: "cell 3, line 7"."""
-    main = next(iter(parse_dump(dump)), [])
-    return next((frame.place for frame in reversed(main) if frame.is_users), None)
+def user_frames(dump: str, outcome: dict[str, Any] | None = None) -> list[Frame]:
+    """The user's frames of the main thread, outermost first: those of its exception, or else of its dump."""
+    raised = [Frame(*frame) for frame in (outcome or {}).get("frames", ())]
+    return [frame for frame in raised or next(iter(parse_dump(dump)), []) if frame.is_user_code]

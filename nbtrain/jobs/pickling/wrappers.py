@@ -50,10 +50,16 @@ def reduce_cached(obj: Any) -> Any:
     return _cache, (cached.__wrapped__, cached.cache_parameters())
 
 
+def unwrap_model(obj: Any) -> Any:
+    """The model inside any DDP and `torch.compile` wrappers. Anything else is returned as it is."""
+    if issubclass(type(obj), DistributedDataParallel):
+        return unwrap_model(obj.module)
+    if issubclass(type(obj), torch.nn.Module) and type(obj).__name__ == "OptimizedModule":
+        return unwrap_model(obj._modules["_orig_mod"])
+    return obj
+
+
 def reduce_model(obj: Any) -> Any:
     """On the way back, a model leaves the wrappers that work only on its rank."""
-    if issubclass(type(obj), DistributedDataParallel):
-        return _same, (obj.module,)
-    if issubclass(type(obj), torch.nn.Module) and type(obj).__name__ == "OptimizedModule":
-        return _same, (obj._modules["_orig_mod"],)
-    return NotImplemented
+    inner = unwrap_model(obj)
+    return NotImplemented if inner is obj else (_same, (inner,))

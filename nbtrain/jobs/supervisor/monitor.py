@@ -7,20 +7,23 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from nbtrain.jobs.folder import JobFolder, Spec
-from nbtrain.jobs.supervisor.processes import Member, adopt_orphans, private_fds
+from nbtrain.jobs.folder import PULL_PENDING, PULL_SAVING, JobFolder, Spec
+from nbtrain.jobs.supervisor.processes import Entry, Member, Watchdog, adopt_orphans, private_fds
 
 TICK_S = 0.05
-# Stopping goes: ask for stacks, interrupt so that each profile closes, kill.
+# A stop has three stages: ask for stacks, interrupt so that each profile closes, kill.
 _STACKS_S = 0.4
-_KILL_S = 1.4
-# After a failure nobody is waiting at the keyboard, so a rank that is closing its profile gets longer.
+_KILL_S = 1.2
+# For a rank that has answered and is closing its profile, after a failure or before a pull.
 _CLOSING_S = 6.0
-# An agent goes after the ranks below it.
+# torchrun's agent is killed this much later than its ranks.
 _AGENT_S = 0.5
+# With a pull, rank 0 is interrupted this much sooner than its peers, and is killed this much later.
+_PULL_LEAD_S = 1.2
+_MAX_SAVING_S = 600.0
 
 
 def listen(host: str) -> socket.socket:
@@ -30,26 +33,31 @@ def listen(host: str) -> socket.socket:
     return listener
 
 
-class Gang:
+class LocalJob:
     """The processes of one job on this machine. When one fails, the others are stopped."""
 
-    def __init__(self, folder: JobFolder, spec: Spec) -> None:
+    def __init__(self, folder: JobFolder, spec: Spec, watchdog: Watchdog) -> None:
         self.folder = folder
         self.members: list[Member] = []
         self.failed = False
+        self._watchdog = watchdog
+        self._pulls = spec.pulls
         self._deadline = None if spec.timeout is None else time.monotonic() + spec.timeout
         self._stacks_request = folder.read("stacks")
         self._stopping_since: float | None = None
-        self._interrupted = False
+        self._rank_0_interrupted_at: float | None = None
+        self._interrupted_at: float | None = None
 
     @property
     def running(self) -> list[Member]:
         return [member for member in self.members if member.running]
 
+    def start(self, name: int | str, entry: Entry, environment: Mapping[str, str]) -> None:
+        self.members.append(Member(self.folder, name, entry, environment, self._watchdog))
+
     def member_ended(self, member: Member, status: int) -> None:
         code = member.ended(status)
-        outcome = self.folder.outcome(member.name) or {}
-        if not (code == 0 if member.name == "agent" else outcome.get("kind") == "returned"):
+        if not (code == 0 if member.name == "agent" else self.folder.has_returned(member.name)):
             self.failed = True
             self.folder.request_stop("failure")
 
@@ -60,7 +68,7 @@ class Gang:
             self.folder.request_stop("timeout")
             reasons = {"timeout"}
         if self._stopping_since is not None:
-            self._keep_stopping(now - self._stopping_since, patient=reasons == {"failure"})
+            self._continue_stop(now, now - self._stopping_since, after_failure=reasons == {"failure"})
         elif reasons or self.failed:
             self._stopping_since = now
             self._ask_for_stacks()
@@ -80,24 +88,54 @@ class Gang:
             return self.folder.stacks(member.name).stat().st_size > 0
         return True
 
-    def _keep_stopping(self, elapsed_s: float, *, patient: bool) -> None:
-        if not self._interrupted and (elapsed_s > _STACKS_S or all(map(self._has_answered, self._ranks()))):
-            self._interrupted = True
+    def _continue_stop(self, now: float, elapsed_s: float, *, after_failure: bool) -> None:
+        pulls = self._pulls and not after_failure
+        if self._interrupted_at is None:
+            has_stacks = elapsed_s > _STACKS_S or all(map(self._has_answered, self._ranks()))
+            if has_stacks and not (pulls and self._let_rank_0_go_first(now)):
+                self._interrupted_at = now
+                for member in self._ranks():
+                    member.interrupt()
+        elif self.folder.is_saving_pull() and elapsed_s < _MAX_SAVING_S:
+            # Its peers may be blocked in a collective until it exits, so their time starts then.
+            self._interrupted_at = now
+        else:
+            for member in self.running:
+                if now - self._interrupted_at > self._grace_s(
+                    member, pulls=pulls, after_failure=after_failure
+                ):
+                    member.kill()
+
+    def _let_rank_0_go_first(self, now: float) -> bool:
+        """Whether the peers must keep running: rank 0 needs their collectives to finish its step."""
+        if self._rank_0_interrupted_at is None:
+            self._rank_0_interrupted_at = now
             for member in self._ranks():
-                member.interrupt()
-        for member in self.running:
-            agent = member.name == "agent"
-            closing = patient and (agent or self.folder.has(f"{member.name}.outcome"))
-            if elapsed_s > (_CLOSING_S if closing else _KILL_S) + (_AGENT_S if agent else 0):
-                member.kill()
+                if member.name == 0:
+                    member.interrupt()
+        if self.folder.has(PULL_SAVING) or self.folder.has("0.exit"):
+            return False
+        return now - self._rank_0_interrupted_at < (
+            _CLOSING_S if self.folder.has("0.outcome") else _PULL_LEAD_S
+        )
+
+    def _grace_s(self, member: Member, *, pulls: bool, after_failure: bool) -> float:
+        is_agent = member.name == "agent"
+        if pulls and (is_agent or member.name == 0):
+            # If it is blocked in a collective, it gets going only when the stuck peer has been killed.
+            grace_s = _CLOSING_S if self.folder.has(PULL_PENDING) else _KILL_S + _PULL_LEAD_S
+        else:
+            closing = after_failure and (is_agent or self.folder.has(f"{member.name}.outcome"))
+            grace_s = _CLOSING_S if closing else _KILL_S
+        return grace_s + (_AGENT_S if is_agent else 0)
 
 
 class Supervisor:
     """The loop of a process that has one thread, so that it can fork."""
 
     def __init__(self) -> None:
-        self.gangs: list[Gang] = []
-        self.told_to_end = False
+        self.jobs: list[LocalJob] = []
+        self.signalled = False
         self._parent = os.getppid()
         self._next_tick = 0.0
         self._wake, waker = os.pipe()
@@ -106,20 +144,25 @@ class Supervisor:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "told_to_end", True))
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
         adopt_orphans()
+        self._watchdog = Watchdog()
+
+    def add_job(self, folder: JobFolder, spec: Spec) -> LocalJob:
+        self.jobs.append(LocalJob(folder, spec, self._watchdog))
+        return self.jobs[-1]
 
     @property
     def orphaned(self) -> bool:
         return os.getppid() != self._parent
 
-    def turn(self, watched: int | None = None) -> bool:
+    def poll(self, watched: int | None = None) -> bool:
         """Wait for something to happen and deal with it. Says whether `watched` can be read."""
         outputs = {member.output: member for _, member in self._members() if member.output is not None}
         poll = select.poll()
         for fd in (self._wake, *outputs, *([] if watched is None else [watched])):
             poll.register(fd, select.POLLIN)
-        ready = {fd for fd, _ in poll.poll(1000 * (TICK_S if self.gangs else 0.5))}
+        ready = {fd for fd, _ in poll.poll(1000 * (TICK_S if self.jobs else 0.5))}
         if self._wake in ready:
             os.read(self._wake, 4096)
         for fd in ready & outputs.keys():
@@ -127,26 +170,26 @@ class Supervisor:
         self._reap()
         if time.monotonic() >= self._next_tick:
             self._next_tick = time.monotonic() + 0.9 * TICK_S
-            for gang in self.gangs:
-                gang.tick()
+            for job in self.jobs:
+                job.tick()
         return watched in ready
 
     def kill_all(self) -> None:
-        for gang, member in self._members():
-            gang.folder.request_stop("stop")
+        for job, member in self._members():
+            job.folder.request_stop("stop")
             member.kill()
         # A process in an uninterruptible wait must not keep its supervisor here.
         deadline = time.monotonic() + 2
-        while self.gangs and time.monotonic() < deadline:
-            self.turn()
+        while self.jobs and time.monotonic() < deadline:
+            self.poll()
 
-    def _members(self) -> Iterator[tuple[Gang, Member]]:
-        return ((gang, member) for gang in self.gangs for member in gang.running)
+    def _members(self) -> Iterator[tuple[LocalJob, Member]]:
+        return ((job, member) for job in self.jobs for member in job.running)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                for gang, member in self._members():
+                for job, member in self._members():
                     if member.pid == found[0]:
-                        gang.member_ended(member, found[1])
-        self.gangs = [gang for gang in self.gangs if gang.running]
+                        job.member_ended(member, found[1])
+        self.jobs = [job for job in self.jobs if job.running]

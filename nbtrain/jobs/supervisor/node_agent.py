@@ -10,8 +10,8 @@ from pathlib import Path
 
 from nbtrain.jobs import variables
 from nbtrain.jobs.folder import JobFolder, Spec
-from nbtrain.jobs.supervisor.monitor import TICK_S, Gang, Supervisor, listen
-from nbtrain.jobs.supervisor.processes import Member, execute, python_command
+from nbtrain.jobs.supervisor.monitor import TICK_S, Supervisor, listen
+from nbtrain.jobs.supervisor.processes import execute, python_command
 
 
 def under_torchrun(path: str) -> int:
@@ -20,7 +20,7 @@ def under_torchrun(path: str) -> int:
         sys.exit(f"there is no job in {path}: it has ended, or this machine does not share that folder")
     spec = folder.spec()
     local = variables.loopback_only() if spec.world_size == spec.nprocs else {}
-    return _keep(folder, spec, {**os.environ, **local}, None)
+    return _supervise(folder, spec, {**os.environ, **local}, None)
 
 
 def under_submitit(path: str) -> int:
@@ -48,24 +48,26 @@ def under_submitit(path: str) -> int:
         task.global_rank, nprocs=spec.nprocs, world_size=spec.world_size, run_id=folder.path.name, **address
     )
     environment |= {"LOCAL_RANK": str(task.local_rank), "GROUP_RANK": str(task.node)}
-    return _keep(folder, spec, environment, listener)
+    return _supervise(folder, spec, environment, listener)
 
 
-def _keep(folder: JobFolder, spec: Spec, environment: dict[str, str], listener: socket.socket | None) -> int:
-    supervisor, gang = Supervisor(), Gang(folder, spec)
-    supervisor.gangs.append(gang)
+def _supervise(
+    folder: JobFolder, spec: Spec, environment: dict[str, str], listener: socket.socket | None
+) -> int:
+    supervisor = Supervisor()
+    job = supervisor.add_job(folder, spec)
     try:
         entry = execute(python_command("worker.rank", str(folder.path)))
-        gang.members.append(Member(folder, int(environment["RANK"]), entry, environment))
+        job.start(int(environment["RANK"]), entry, environment)
         if listener is not None:
             listener.close()
-        while supervisor.gangs and not supervisor.orphaned:
-            supervisor.turn()
-            if supervisor.told_to_end:
+        while supervisor.jobs and not supervisor.orphaned:
+            supervisor.poll()
+            if supervisor.signalled:
                 folder.request_stop("failure")
     finally:
         supervisor.kill_all()
-    return int(gang.failed)
+    return int(job.failed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -33,6 +34,34 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+class Watchdog:
+    """The supervisor's end of the process in `watchdog.py`."""
+
+    def __init__(self) -> None:
+        read_end, self._pipe = os.pipe()
+        private_fds.add(self._pipe)
+        command = python_command("supervisor.watchdog")
+        quiet = subprocess.DEVNULL
+        self._process = subprocess.Popen(
+            command, stdin=read_end, stdout=quiet, stderr=quiet, start_new_session=True
+        )
+        os.close(read_end)
+
+    def add(self, pid: int) -> bool:
+        """False if the watchdog is no longer there."""
+        return self._send(f"+{pid}\n")
+
+    def remove(self, pid: int) -> None:
+        self._send(f"-{pid}\n")
+
+    def _send(self, line: str) -> bool:
+        try:
+            os.write(self._pipe, line.encode())
+        except OSError:
+            return False
+        return True
+
+
 def python_command(module: str, *arguments: str) -> list[str]:
     """Runs `main` of one of our modules, from this very copy of nbtrain whether it is installed or not."""
     root = str(Path(__file__).parents[3])
@@ -49,9 +78,15 @@ class Member:
     """A process of a job. It leads a process group, which its workers inherit."""
 
     def __init__(
-        self, folder: JobFolder, name: int | str, entry: Entry, environment: Mapping[str, str]
+        self,
+        folder: JobFolder,
+        name: int | str,
+        entry: Entry,
+        environment: Mapping[str, str],
+        watchdog: Watchdog,
     ) -> None:
         self.folder, self.name = folder, name
+        self._watchdog = watchdog
         self.running = True
         self._sent: set[int] = set()
         self._descendants: list[Any] = []
@@ -66,7 +101,7 @@ class Member:
             raise
         if not self.pid:
             os.close(read_end)
-            _become(entry, environment, write_end, parent)
+            _become(entry, environment, write_end, parent, watchdog)
         os.close(write_end)
         os.set_blocking(read_end, False)
         private_fds.add(read_end)
@@ -100,7 +135,7 @@ class Member:
             self.send(STACKS_SIGNAL)
 
     def interrupt(self) -> None:
-        # If it obeys, nothing will show afterwards whose those were that have left its group.
+        # Once it has exited, children that left its process group can no longer be traced to it.
         self._find_descendants()
         self.send(signal.SIGINT)
 
@@ -133,6 +168,7 @@ class Member:
         with suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
         self._kill_descendants()
+        self._watchdog.remove(self.pid)
         for _ in range(32):
             if not self.drain():
                 break
@@ -147,12 +183,16 @@ class Member:
             self.output = None
 
 
-def _become(entry: Entry, environment: Mapping[str, str], output: int, parent: int) -> NoReturn:
+def _become(
+    entry: Entry, environment: Mapping[str, str], output: int, parent: int, watchdog: Watchdog
+) -> NoReturn:
     try:
         # A session of its own: a notebook's interrupt goes to the kernel's whole process group.
         os.setsid()
-        # This fires when the forking thread exits, and a supervisor has one thread.
-        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        # Sent when the forking thread exits, and a supervisor has one thread. Suspended, this process
+        # remains the parent of its children until the watchdog has found them.
+        on_orphaned = signal.SIGSTOP if watchdog.add(os.getpid()) else signal.SIGKILL
+        _prctl(_PR_SET_PDEATHSIG, int(on_orphaned), 0, 0, 0)
         if os.getppid() != parent:
             os._exit(1)
         signal.set_wakeup_fd(-1)

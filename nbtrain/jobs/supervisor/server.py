@@ -21,8 +21,8 @@ from typing import Any
 
 from nbtrain.jobs import variables
 from nbtrain.jobs.folder import JobFolder, Spec
-from nbtrain.jobs.supervisor.monitor import Gang, Supervisor, listen
-from nbtrain.jobs.supervisor.processes import Entry, Member, execute, python_command
+from nbtrain.jobs.supervisor.monitor import LocalJob, Supervisor, listen
+from nbtrain.jobs.supervisor.processes import Entry, execute, python_command
 
 # What a rank would import during its first step.
 _PRELOADED = (
@@ -50,11 +50,11 @@ def main(mode: str) -> None:
     folders: list[JobFolder] = []
     retired = False
     try:
-        while not (requests.closed or supervisor.orphaned or supervisor.told_to_end):
-            if retired and not supervisor.gangs:
+        while not (requests.closed or supervisor.orphaned or supervisor.signalled):
+            if retired and not supervisor.jobs:
                 folders.clear()
                 return
-            for request in requests.take(read=supervisor.turn(0)):
+            for request in requests.take(read=supervisor.poll(0)):
                 retired = retired or request is None
                 if request is not None:
                     folder = JobFolder(Path(request[0]))
@@ -144,18 +144,17 @@ def _start(
         spec = folder.spec()
     except OSError:
         return
-    gang = Gang(folder, spec)
-    supervisor.gangs.append(gang)
+    job = supervisor.add_job(folder, spec)
     try:
         if spec.command:
-            gang.members.append(Member(folder, "agent", execute(spec.command), environment))
+            job.start("agent", execute(spec.command), environment)
             return
         if obstacle:
             folder.write("fresh", {"reason": obstacle})
-        _start_ranks(gang, spec, environment, _entry(folder, fork=obstacle is None))
+        _start_ranks(job, spec, environment, _entry(folder, fork=obstacle is None))
     except OSError as error:
         folder.request_stop("failure")
-        for name in ["agent"] if spec.command else range(len(gang.members), spec.nprocs):
+        for name in ["agent"] if spec.command else range(len(job.members), spec.nprocs):
             folder.write_exit(name, time=time.time(), problem=f"could not be started: {error}")
 
 
@@ -165,10 +164,10 @@ def _entry(folder: JobFolder, *, fork: bool) -> Entry:
     return partial(importlib.import_module("nbtrain.jobs.worker.rank").main, str(folder.path))
 
 
-def _start_ranks(gang: Gang, spec: Spec, environment: dict[str, str], entry: Entry) -> None:
+def _start_ranks(job: LocalJob, spec: Spec, environment: dict[str, str], entry: Entry) -> None:
     base = environment | variables.loopback_only()
     if spec.alone:
-        gang.members.append(Member(gang.folder, 0, entry, base))
+        job.start(0, entry, base)
         return
     listener = listen(variables.LOOPBACK)
     of_rank = partial(
@@ -177,10 +176,10 @@ def _start_ranks(gang: Gang, spec: Spec, environment: dict[str, str], entry: Ent
         world_size=spec.world_size,
         host=variables.LOOPBACK,
         port=listener.getsockname()[1],
-        run_id=gang.folder.path.name,
+        run_id=job.folder.path.name,
     )
     with listener:
         own = {variables.LISTENER_VARIABLE: str(listener.fileno())}
-        gang.members.append(Member(gang.folder, 0, entry, base | of_rank(0) | own))
+        job.start(0, entry, base | of_rank(0) | own)
     for rank in range(1, spec.nprocs):
-        gang.members.append(Member(gang.folder, rank, entry, base | of_rank(rank)))
+        job.start(rank, entry, base | of_rank(rank))

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,13 +24,15 @@ import torch
 from nbtrain.devices.machine import usable_cores
 from nbtrain.distributed.placement import DEVICE_VARIABLE
 from nbtrain.errors import NbtrainError
-from nbtrain.jobs.folder import JobFolder, Spec
+from nbtrain.jobs.folder import PULL_PENDING, PULL_SAVING, JobFolder, Spec
 from nbtrain.jobs.output.stacks import describe_exception
 from nbtrain.jobs.pickling import pickler
 from nbtrain.jobs.placement import own_device
+from nbtrain.jobs.pulling import Pull
 from nbtrain.jobs.supervisor.processes import STACKS_SIGNAL
 from nbtrain.jobs.tasks import Task
 from nbtrain.jobs.worker import group, settings
+from nbtrain.jobs.worker.step_boundary import StepBoundaryInterrupt, is_updating
 from nbtrain.record.folder import Launch
 
 # A rank that is done keeps its connections open this long for its peers, who may still be receiving.
@@ -57,6 +60,8 @@ class _Rank:
         self.folder, self.spec, self.rank = folder, spec, rank
         self.pid = os.getpid()
         self._reported = False
+        self._saving = False
+        self._boundary: StepBoundaryInterrupt | None = None  # only while a task with a pull runs
 
     def run(self) -> None:
         spec = self.spec
@@ -70,10 +75,63 @@ class _Rank:
         task, shipped = pickler.unpack(self.folder.task, device, keep_names=True)
         pickler.serve_spawned_workers()
         settings.seed(spec.seed, self.rank, device)
-        with self._profiled(task.options), self.reporting():
-            value = task.run(self.rank)
+        if self.rank:
+            task.pull = Pull()
+        try:
+            with self._profiled(task.options), self.reporting(), self._stopping_between_steps(task):
+                value = task.run(self.rank)
+        except BaseException as error:
+            if task.pull.names and os.getpid() == self.pid and self._was_stopped():
+                self._save_pull(task, shipped, problem=self._why_weights_are_unsafe(error, device))
+            raise
+        if task.pull.names:
+            self._save_pull(task, shipped)
         task.send_back(value, self.folder.result(self.rank), shipped)
         self._report(kind="returned")
+
+    def _was_stopped(self) -> bool:
+        return bool(self.folder.stop_reasons() & {"stop", "timeout"})
+
+    @contextmanager
+    def _stopping_between_steps(self, task: Task) -> Iterator[None]:
+        self._boundary = boundary = StepBoundaryInterrupt() if task.pull.names else None
+        try:
+            yield
+        finally:
+            self._boundary = None
+            if boundary is not None:
+                boundary.cancel()
+
+    def _why_weights_are_unsafe(self, error: BaseException, device: torch.device) -> str | None:
+        if is_updating(traceback.walk_tb(error.__traceback__)):
+            return "rank 0 ended inside optimizer.step, with only some of its parameters updated"
+        if (
+            device.type == "cuda"
+            and (self.spec.backend or group.default_backend(self.spec, device)) != "gloo"
+        ):
+            # NCCL does not block the host, so updates may be queued behind a collective that never ended.
+            torch.cuda.synchronize(device)
+            peers = range(1, self.spec.world_size)
+            if any(self.folder.has(f"{peer}.exit") and not self.folder.has_returned(peer) for peer in peers):
+                return "another rank ended while rank 0's GPU may still have been waiting for it"
+        return None
+
+    def _save_pull(self, task: Task, shipped: list[Any], problem: str | None = None) -> None:
+        # From here on an interrupt could only lose work.
+        self._saving = True
+        if problem is None:
+            self.folder.touch(PULL_SAVING)
+            partial = self.folder.pulled.with_suffix(".partial")
+            try:
+                task.pull.save(vars(sys.modules["__main__"]), partial, shipped)
+                partial.replace(self.folder.pulled)
+            except Exception as error:
+                problem = str(error) if isinstance(error, NbtrainError) else f"saving raised {error!r}"
+                partial.unlink(missing_ok=True)
+                (self.folder.path / PULL_SAVING).unlink(missing_ok=True)
+        if problem is not None:
+            with suppress(OSError):
+                self.folder.write("pull.problem", {"reason": problem})
 
     def _watch(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -82,10 +140,14 @@ class _Rank:
         faulthandler.enable(fd)
         faulthandler.register(STACKS_SIGNAL, fd)
 
-    def _interrupt(self, *_: object) -> None:
+    def _interrupt(self, _: int, frame: types.FrameType | None) -> None:
         # A rank that has reported is closing its profile, and should get to the end of that.
-        if not self._reported:
+        if self._reported or self._saving:
+            return
+        if self._boundary is None or os.getpid() != self.pid or not self._was_stopped():
             raise KeyboardInterrupt
+        self.folder.touch(PULL_PENDING)
+        self._boundary.on_signal(frame)
 
     @contextmanager
     def _profiled(self, options: dict[str, Any]) -> Iterator[None]:

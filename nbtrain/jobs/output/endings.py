@@ -1,0 +1,70 @@
+"""How each rank of a stopped or failed job ended: for the saved run, and as text for the cell."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from nbtrain.analysis.findings.phrases import name_ranks
+from nbtrain.jobs.execution import Conclusion
+from nbtrain.jobs.folder import JobFolder
+from nbtrain.jobs.output.root_cause import Failure, last_output, lost_a_peer
+from nbtrain.record.folder import Launch
+from nbtrain.record.model import Record
+from nbtrain.record.state import ErrorInfo, Status
+from nbtrain.record.writer import mark_rank
+
+MAX_FRAMES = 8
+
+
+def mark_ranks(launch: Launch, folder: JobFolder, conclusion: Conclusion) -> None:
+    """Tell the run how and where each rank ended: a dead one could not, and a peer's error would mislead."""
+    failure = conclusion.failure
+    for rank, answer in enumerate(conclusion.answers):
+        status: Status = "interrupted"
+        error = ErrorInfo()
+        if failure is not None and rank == failure.rank:
+            message = failure.summary.removeprefix(f"raised {failure.type}").removeprefix(": ")
+            status, error = "failed", ErrorInfo(type=failure.type, message=message)
+        elif answer is not None:
+            continue
+        elif failure is not None:
+            error = ErrorInfo(
+                type="Stopped", message=f"stopped because rank {failure.rank} {failure.summary}"
+            )
+        elif (outcome := folder.outcome(rank)) is None or lost_a_peer(outcome):
+            error = ErrorInfo(type="KeyboardInterrupt", message="")
+        if frames := conclusion.frames[rank]:
+            error["location"], error["code"] = frames[-1].place, frames[-1].code[:200]
+        mark_rank(launch, rank, status, error or None)
+
+
+def describe_failure(failure: Failure, logs: list[str]) -> str:
+    """The error that `wait` would raise, and the rank's last output. Rank 0's is in the cell already."""
+    text, output = f"RankError: {failure}", last_output(logs[failure.rank])
+    if failure.rank == 0 or not output or f"last output:\n{output}" in text:
+        return text
+    return f"{text}\n\nRank {failure.rank}'s last output:\n{output}"
+
+
+def describe_stop(conclusion: Conclusion | None, record: Record) -> str:
+    """The step, phase and lines of each rank. Ranks that were at the same place share an entry."""
+    if conclusion is None:
+        return "the job is still stopping; its report and any pulled variables follow when it has"
+    if conclusion.failure is not None:
+        return f"the job had failed already: {conclusion.failure}"
+    if all(conclusion.answers):
+        return "the job had finished already"
+    errors = {rank.rank: rank.state.get("error") or ErrorInfo() for rank in record.ranks}
+    places: dict[str, list[int]] = defaultdict(list)
+    for rank, frames in enumerate(conclusion.frames):
+        error = errors.get(rank, ErrorInfo())
+        step = "" if error.get("step") is None else f", in step {error['step']:,}"
+        phase = {None: "", "other": ", between phases"}.get(name := error.get("phase"), f", during {name}")
+        if conclusion.answers[rank] is not None:
+            places[": had finished"].append(rank)
+        elif frames:
+            places["\n".join([f"{step}{phase}:", *map(str, frames[-MAX_FRAMES:])])].append(rank)
+        else:
+            places[f"{step}{phase}: outside your code"].append(rank)
+    entries = (name_ranks(ranks).capitalize() + place for place, ranks in places.items())
+    return "\n".join(["the job was stopped\n", *entries])
