@@ -14,6 +14,7 @@ from nbtrain.record.state import ErrorInfo, Status
 from nbtrain.record.writer import mark_rank
 
 MAX_FRAMES = 8
+MAX_CODE_LENGTH = 2000
 
 
 def mark_ranks(launch: Launch, folder: JobFolder, conclusion: Conclusion) -> None:
@@ -34,7 +35,7 @@ def mark_ranks(launch: Launch, folder: JobFolder, conclusion: Conclusion) -> Non
         elif (outcome := folder.outcome(rank)) is None or lost_a_peer(outcome):
             error = ErrorInfo(type="KeyboardInterrupt", message="")
         if frames := conclusion.frames[rank]:
-            error["location"], error["code"] = frames[-1].place, frames[-1].code[:200]
+            error["location"], error["code"] = frames[-1].place, frames[-1].code[:MAX_CODE_LENGTH]
         mark_rank(launch, rank, status, error or None)
 
 

@@ -145,8 +145,9 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
-        adopt_orphans()
+        # In this order, or the watchdog would be adopted.
         self._watchdog = Watchdog()
+        adopt_orphans()
 
     def add_job(self, folder: JobFolder, spec: Spec) -> LocalJob:
         self.jobs.append(LocalJob(folder, spec, self._watchdog))

@@ -34,6 +34,13 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def _daemonize() -> None:
+    """Leave the supervisor's process tree and session, so that whatever kills those spares this process."""
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+
+
 class Watchdog:
     """The supervisor's end of the process in `watchdog.py`."""
 
@@ -42,9 +49,7 @@ class Watchdog:
         private_fds.add(self._pipe)
         command = python_command("supervisor.watchdog")
         quiet = subprocess.DEVNULL
-        self._process = subprocess.Popen(
-            command, stdin=read_end, stdout=quiet, stderr=quiet, start_new_session=True
-        )
+        subprocess.call(command, stdin=read_end, stdout=quiet, stderr=quiet, preexec_fn=_daemonize)
         os.close(read_end)
 
     def add(self, pid: int) -> bool:
