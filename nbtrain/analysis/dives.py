@@ -43,7 +43,8 @@ def cost_of(rank: RankRecord, dive: str) -> Cost:
     if not (info.get("steady") and typical and during):
         return Cost(steps, int(slowed.sum()), None, None)
     count = int(slowed.sum())
-    slowed[: max(window.warmup, 1)] = False
+    slowed &= ~window.warming_up
+    slowed[:1] = False
     return Cost(steps, count, during / typical, max(float(np.nansum(window.train_ms[slowed] - typical)), 0.0))
 
 

@@ -17,8 +17,9 @@ class Finding:
 
     `evidence` maps names, which carry their units, to plain numbers, texts and lists. `location` is a place
     in the user's code or model. `rank` is None when the finding holds for several ranks, which
-    `evidence["ranks"]` then lists. For a finding about time, `gain` is the largest share of the training time
-    that a fix could save, from 0 to 1, and `gain_ms` is the same for one step.
+    `evidence["ranks"]` then lists. For a finding about time, `gain` is the largest share of the wall time
+    that a fix could save, from 0 to 1, and `gain_ms` is that time divided by the number of steps. No two
+    findings' gains hold the same time.
     """
 
     kind: str
@@ -33,7 +34,7 @@ class Finding:
 
     @property
     def max_speedup(self) -> float | None:
-        """How many times faster a perfect fix would make training."""
+        """How many times faster a perfect fix would make the run."""
         return None if self.gain is None or self.gain >= 1 else 1 / (1 - self.gain)
 
     @property
@@ -42,7 +43,7 @@ class Finding:
         if not self.gain or self.max_speedup is None:
             return ""
         if self.gain < 0.2:
-            return f"A fix could save at most {self.gain:.0%} of the time."
+            return f"A fix could save at most {self.gain:.0%} of the wall time."
         return f"A fix could make training at most {self.max_speedup:.1f}× as fast."
 
     def __repr__(self) -> str:

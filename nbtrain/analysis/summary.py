@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from nbtrain.analysis.window import Flags, Floats, Window, largest, measured, median, total, without
+from nbtrain.analysis.breakdown import TRAINING, Breakdown
+from nbtrain.analysis.window import (
+    Flags,
+    Floats,
+    Window,
+    largest,
+    measured,
+    median,
+    total,
+    without,
+)
 from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import PHASES
 
@@ -25,27 +37,27 @@ class Summary:
     instrumented_steps: int
     skipped_steps: int  # by the loss scaler
     untimed_steps: int  # their timings were dropped
-    warmup_ms: float | None  # the warm-up steps together, without validation
+    breakdown: Breakdown
 
-    # The typical step: the median of the steady steps, without validation, and their spread.
+    # The typical step: the median of the steady steps, without validation, saves and rollouts.
     step_ms: float | None
     p25_ms: float | None
     p75_ms: float | None
     p95_ms: float | None
-    phases: dict[str, float]  # sums to `step_ms`; never holds "eval"
-    # The average steady step. It is above the typical one when time is lost in bursts, as to a loader.
+    phases: dict[str, float]  # sums to `step_ms`; never holds "eval" or "checkpoint"
+    # The average step: all of the breakdown but its one-off costs, divided by the number of steps. It is
+    # what one more step adds to the wall time, and the base of every rate.
     mean_ms: float | None
     mean_phases: dict[str, float]  # sums to `mean_ms`
     # The host's side of the typical step, on CUDA.
     host_step_ms: float | None
     host_phases: dict[str, float]  # sums to `host_step_ms`
 
-    # Every timed step together, with warm-up and validation.
-    total_ms: float | None
-    totals: dict[str, float]  # sums to `total_ms`
-
     samples: float | None  # in a typical step
-    samples_per_second: float | None  # over the steady steps, without validation
+    samples_per_second: float | None
+    tokens: float | None  # in a typical step, without padding
+    tokens_per_second: float | None
+    padding_share: float | None  # of all token positions, where there was a mask
 
     peak_bytes: int | None  # of the whole profile
     step_peak_bytes: int | None  # of the typical step
@@ -61,42 +73,56 @@ class Summary:
 
 def summarize(rank: RankRecord, *, recent: int | None = None) -> Summary:
     """Summarise all of a rank's steps, or, at a cost that does not grow with the run, the last `recent`."""
-    window = Window(rank, recent)
+    return summarize_window(Window(rank, recent))
+
+
+def summarize_window(window: Window) -> Summary:
     timed = np.isfinite(window.train_ms)
     chosen = window.steady if window.steady_count else timed
     times = window.train_ms[chosen]
     p25, p50, p75, p95 = np.percentile(times, [25, 50, 75, 95]).tolist() if len(times) else [None] * 4
-    mean_ms = float(times.mean()) if len(times) else None
 
-    host = without(window["host_step_ms"], window["host_eval_ms"])
+    breakdown = window.derive(Breakdown)
+    count = int(breakdown.timed.sum())
+    mean_phases = {
+        phase: ms / count
+        for phase, ms in breakdown.recurring().items()
+        if count and (ms or phase not in ("eval", "checkpoint"))
+    }
+    mean_ms = sum(mean_phases.values()) if count else None
+
+    host = _host_train_ms(window)
     host_ms = median(host[chosen])
 
-    counted = chosen & (window["samples"] > 0)
-    counted_ms = float(window.train_ms[counted].sum())
-    samples = window["samples"][counted]
+    samples, tokens = (window[name][window[name] > 0] for name in ("samples", "tokens"))
+    masked = np.isfinite(window["padding_tokens"]) & (window["tokens"] > 0)
+    padding = float(window["padding_tokens"][masked].sum())
     levels = measured(window["end_bytes"])
-    peaks = [rank.state.get("peak_bytes"), largest(window["peak_bytes"]), largest(window["eval_peak_bytes"])]
+    peaks = [largest(window["peak_bytes"]), largest(window["eval_peak_bytes"])]
+    if window.is_whole_run:
+        peaks.append(window.state.get("peak_bytes"))
     return Summary(
         steps=len(window),
         steady_steps=window.steady_count,
-        warmup_steps=window.warmup,
+        warmup_steps=int(window.warming_up.sum()),
         instrumented_steps=int(window["instrumented"].sum()),
         skipped_steps=int(window["skipped"].sum()),
         untimed_steps=int((~timed).sum()),
-        warmup_ms=total(window.train_ms[: window.warmup]),
+        breakdown=breakdown,
         step_ms=p50,
         p25_ms=p25,
         p75_ms=p75,
         p95_ms=p95,
-        phases=_breakdown(window, _middle(window.train_ms, chosen), p50),
+        phases=_split(window, _middle(window.train_ms, chosen), p50),
         mean_ms=mean_ms,
-        mean_phases=_breakdown(window, chosen, mean_ms),
+        mean_phases=mean_phases,
         host_step_ms=host_ms,
-        host_phases=_breakdown(window, _middle(host, chosen), host_ms, side="host_"),
-        total_ms=total(window["step_ms"]),
-        totals={p: ms for p in PHASES if (ms := total(window[f"{p}_ms"][timed])) is not None},
+        host_phases=_split(window, _middle(host, chosen), host_ms, side="host_"),
         samples=median(samples),
-        samples_per_second=float(samples.sum()) / counted_ms * 1e3 if counted_ms > 0 else None,
+        samples_per_second=_rate(samples, mean_ms),
+        tokens=median(tokens),
+        tokens_per_second=_rate(tokens, mean_ms),
+        padding_share=padding / (padding + float(window["tokens"][masked].sum())) if masked.any() else None,
         peak_bytes=_whole(max((peak for peak in peaks if peak is not None), default=None)),
         step_peak_bytes=_whole(median(window["peak_bytes"][chosen])),
         eval_peak_bytes=_whole(largest(window["eval_peak_bytes"])),
@@ -104,6 +130,29 @@ def summarize(rank: RankRecord, *, recent: int | None = None) -> Summary:
         reserved_bytes=_whole(largest(window["reserved_bytes"])),
         alloc_retries=_whole(total(window["alloc_retries"])),
     )
+
+
+def final_loss(window: Window) -> float | None:
+    """The mean over the last tenth of the steps, or NaN if the last loss was."""
+    if window["nan_loss"][-1:].any():
+        return math.nan
+    last = measured(window["loss"][-max(len(window) // 10, 1) :])
+    return float(last.mean()) if len(last) else None
+
+
+def joint_rate(rates: Iterable[float | None]) -> float | None:
+    """The ranks' rates together, if all are known."""
+    known = list(rates)
+    return sum(filter(None, known)) if known and all(known) else None
+
+
+def _rate(counts: Floats, step_ms: float | None) -> float | None:
+    return float(counts.mean()) / step_ms * 1e3 if len(counts) and step_ms else None
+
+
+def _host_train_ms(window: Window) -> Floats:
+    aside = (window[name] for name in ("host_eval_ms", "host_checkpoint_ms", "inference_ms"))
+    return np.maximum(without(window["host_step_ms"], *aside), 0.0)
 
 
 def _whole(value: float | None) -> int | None:
@@ -121,14 +170,16 @@ def _middle(times: Floats, chosen: Flags) -> Flags:
     return middle
 
 
-def _breakdown(window: Window, rows: Flags, step_ms: float | None, side: str = "") -> dict[str, float]:
+def _split(window: Window, rows: Flags, step_ms: float | None, side: str = "") -> dict[str, float]:
     """Split `step_ms` as these rows are split. The phases' own medians would not add up to it."""
     if step_ms is None:
         return {}
-    sums = {
-        phase: ms
-        for phase in PHASES
-        if phase != "eval" and (ms := total(window[f"{side}{phase}_ms"][rows])) is not None
-    }
+    sums = {}
+    for phase in (phase for phase in PHASES if phase in TRAINING or phase == "overhead"):
+        times = window[f"{side}{phase}_ms"][rows]
+        if phase == "other":
+            times = np.maximum(without(times, window["inference_ms"][rows]), 0.0)
+        if (ms := total(times)) is not None:
+            sums[phase] = ms
     whole = sum(sums.values())
     return {phase: step_ms * ms / whole if whole > 0 else 0.0 for phase, ms in sums.items()}

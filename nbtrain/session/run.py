@@ -48,6 +48,23 @@ class Run:
         return list(PHASE_COLUMNS)
 
     @property
+    def breakdown(self) -> pd.DataFrame:
+        """Where the wall time went: `rank`, `part`, `location`, `count` and `total_ms`.
+
+        A rank's rows sum to its wall time. `location` is missing for the rest of a part.
+
+        >>> run.breakdown.groupby("part").total_ms.sum()
+        """
+        import pandas as pd
+
+        from nbtrain.analysis.breakdown import breakdown_rows
+
+        columns = ["rank", "part", "location", "count", "total_ms"]
+        rows = pd.DataFrame(breakdown_rows(self._record), columns=columns)
+        # As text even when no row has a location, so that `.str` always works.
+        return rows.astype({"rank": "int64", "location": "object", "count": "int64", "total_ms": "float64"})
+
+    @property
     def metrics(self) -> pd.DataFrame:
         """Every logged value."""
         return self._frame("metrics")
@@ -123,6 +140,15 @@ class Run:
         """The name, options, config and environment; under "ranks", the device, sources and notes."""
         ranks = [{"rank": rank.rank, **rank.state} for rank in self._record.ranks]
         return {**self._record.meta, "ranks": ranks}
+
+    def summary(self) -> dict[str, Any]:
+        """The report's figures, breakdown and findings, as plain data. What was not measured is None.
+
+        >>> json.dumps(run.summary())
+        """
+        from nbtrain.analysis.digest import digest
+
+        return digest(self._record)
 
     def show(self) -> Any:
         """The dashboard as a widget, which can sit inside other ipywidgets layouts."""

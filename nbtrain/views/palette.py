@@ -22,6 +22,8 @@ class Theme:
     info: str
     warning: str
     critical: str
+    setup: str  # the time before the first step and after the last
+    warmup: str
     phases: dict[str, str]
     series: tuple[str, ...]
 
@@ -44,6 +46,8 @@ LIGHT = Theme(
     info="#0072b2",
     warning="#a86200",
     critical="#c62f2f",
+    setup="#8a6b52",
+    warmup="#e3d32c",
     phases=_phases("#e69f00 #56b4e9 #0072b2 #009e73 #d55e00 #cc79a7 #6b5bd2 #4b5563 #bcc3cc"),
     series=("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b5bd2", "#6f7b8a"),
 )
@@ -59,6 +63,8 @@ DARK = Theme(
     info="#5cb8f0",
     warning="#f0b23a",
     critical="#ff7570",
+    setup="#a8876b",
+    warmup="#f0e442",
     phases=_phases("#f0b23a #86cdf5 #2f86c9 #1db88c #e8742a #dd92bb #a497f5 #d5dae1 #5b6573"),
     series=("#5cb8f0", "#f0b23a", "#2fc79b", "#dd92bb", "#b5e0fa", "#f0803c", "#a398f5", "#a4aebb"),
 )

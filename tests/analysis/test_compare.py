@@ -41,7 +41,7 @@ def test_the_tolerance_decides_what_is_a_difference():
 
 
 def test_warmup_and_validation_do_not_count():
-    assert nbtrain.compare(run(), run(warmup=20, eval_ms=500, seed=1)).verdict == "same"
+    assert nbtrain.compare(run(), run(warmup=5, eval_ms=500, seed=1)).verdict == "same"
 
 
 def test_different_batch_sizes_are_compared_by_samples_per_second():

@@ -14,20 +14,20 @@ from tests.records import PHASE_MS, make_rank
 def test_the_typical_step_is_exact_without_noise():
     summary = summarize(make_rank(steps=100, noise=0, warmup=3))
     assert (summary.steps, summary.warmup_steps, summary.steady_steps) == (100, 3, 97)
-    assert summary.warmup_ms == pytest.approx(300)
+    assert summary.breakdown.parts["warmup"] == pytest.approx(3 * 4 * (20 - PHASE_MS["overhead"]))
     assert summary.step_ms == pytest.approx(20)
     assert summary.iqr_ms == pytest.approx(0)
     assert summary.phases == pytest.approx(PHASE_MS)
-    assert summary.samples_per_second == pytest.approx(1600)
-    assert summary.total_ms == pytest.approx(300 + 97 * 20)
+    assert summary.samples_per_second == pytest.approx(1600, rel=1e-3)
+    assert summary.breakdown.wall_ms == pytest.approx(60 + 300 + 97 * 20)
 
 
-def test_validation_counts_in_the_totals_only():
+def test_validation_counts_in_the_average_step_and_not_in_the_typical_one():
     summary = summarize(make_rank(steps=100, noise=0, warmup=0, epoch_steps=1, eval_ms=50))
     assert summary.step_ms == pytest.approx(20)
-    assert summary.mean_ms == pytest.approx(20)
+    assert summary.mean_ms == pytest.approx(70)
     assert "eval" not in summary.phases
-    assert summary.totals["eval"] == pytest.approx(5000)
+    assert summary.breakdown.parts["eval"] == pytest.approx(5000)
     assert summary.eval_peak_bytes < summary.step_peak_bytes
 
 
@@ -59,10 +59,10 @@ def test_bursts_show_in_the_average_step():
 
 
 def test_host_figures_exist_on_cuda_only():
-    on_card, on_cpu = summarize(make_rank(cuda=True, noise=0)), summarize(make_rank())
-    assert on_card.host_phases["forward"] == pytest.approx(1.8)
-    assert sum(on_card.host_phases.values()) == pytest.approx(on_card.host_step_ms)
-    assert on_card.alloc_retries == 0
+    on_gpu, on_cpu = summarize(make_rank(cuda=True, noise=0)), summarize(make_rank())
+    assert on_gpu.host_phases["forward"] == pytest.approx(1.8)
+    assert sum(on_gpu.host_phases.values()) == pytest.approx(on_gpu.host_step_ms)
+    assert on_gpu.alloc_retries == 0
     assert (on_cpu.host_step_ms, on_cpu.reserved_bytes, on_cpu.alloc_retries) == (None, None, None)
     assert on_cpu.host_phases == {}
     assert "comm" not in on_cpu.phases
@@ -71,8 +71,8 @@ def test_host_figures_exist_on_cuda_only():
 def test_an_empty_rank_has_no_figures():
     summary = summarize(RankRecord())
     assert summary.steps == 0
-    assert (summary.step_ms, summary.total_ms, summary.peak_bytes, summary.samples_per_second) == (None,) * 4
-    assert summary.phases == summary.totals == {}
+    assert (summary.step_ms, summary.mean_ms, summary.peak_bytes, summary.samples_per_second) == (None,) * 4
+    assert summary.phases == summary.breakdown.parts == {}
 
 
 def test_steps_whose_timings_were_dropped_are_counted_apart():
@@ -80,7 +80,8 @@ def test_steps_whose_timings_were_dropped_are_counted_apart():
     rank["steps"].add(step=50, host_step_ms=5.0)
     summary = summarize(rank)
     assert (summary.steps, summary.untimed_steps) == (51, 1)
-    assert summary.total_ms == pytest.approx(1000)
+    assert summary.step_ms == pytest.approx(20)
+    assert summary.breakdown.wall_ms == pytest.approx(1060)
 
 
 def test_recent_steps_are_summarised_alone():
@@ -101,6 +102,8 @@ def test_recent_steps_are_summarised_alone():
         ([90, 10, 10, 90] + [10] * 20, 1),
         ([90, np.nan, 50] + [10] * 20, 3),
         ([90] * 30 + [10] * 10, 0),
+        ([90] * 12 + [10] * 28, 0),
+        ([900] + [90] * 12 + [10] * 27, 1),
     ],
 )
 def test_warmup_is_the_slow_start(times, expected):
@@ -122,7 +125,8 @@ def test_a_window_keeps_its_length_while_the_run_grows():
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.integers(1, 120), st.floats(0, 2), st.booleans(), st.integers(0, 1000))
 def test_every_breakdown_adds_up(steps, noise, cuda, seed):
-    summary = summarize(make_rank(steps=steps, noise=noise, cuda=cuda, seed=seed, eval_ms=30, epoch_steps=7))
+    rank = make_rank(steps=steps, noise=noise, cuda=cuda, seed=seed, eval_ms=30, epoch_steps=7)
+    summary = summarize(rank)
     assert sum(summary.phases.values()) == pytest.approx(summary.step_ms)
     assert sum(summary.mean_phases.values()) == pytest.approx(summary.mean_ms)
-    assert sum(summary.totals.values()) == pytest.approx(summary.total_ms)
+    assert summary.breakdown.wall_ms == pytest.approx(rank.state["wall_ms"])

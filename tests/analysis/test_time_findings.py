@@ -34,9 +34,10 @@ def with_syncs(record, *rows):
 
 def test_data_bound_gives_the_share_the_gain_and_enough_workers():
     finding = top(make_record(noise=0, phases={"data": 57}, state=loader()), "data_bound")
-    assert finding.gain == pytest.approx(0.75)
+    wall_ms = 60 + 76 * (198 + 2 * 5)
+    assert finding.gain == finding.evidence["share"] == pytest.approx(200 * 57 / wall_ms)
     assert finding.gain_ms == pytest.approx(57)
-    assert finding.max_speedup == pytest.approx(4)
+    assert finding.max_speedup == pytest.approx(wall_ms / (wall_ms - 200 * 57))
     assert finding.location == "cell 1, line 9"
     assert "has num_workers=0: pass num_workers=3" in finding.advice
     assert "pin_memory" not in finding.advice
@@ -88,7 +89,7 @@ def test_a_wait_that_the_gpu_hides_is_not_reported():
 
 
 def test_other_heavy_names_the_lines():
-    finding = top(make_record(noise=0, phases={"other": 19.1}), "other_heavy")
+    finding = top(make_record(noise=0, warmup=0, phases={"other": 19.1}), "other_heavy")
     assert finding.location == "cell 3, line 2 to line 4"
     assert "40% is between cell 3, line 2 and line 4" in finding.message
     assert "for x, y in loader:" in finding.advice
@@ -115,9 +116,10 @@ def test_steps_that_nbtrain_itself_slowed_are_not_blamed_on_the_user():
     assert kinds(make_record(phases={"overhead": np.where(STEP == 77, 2000, 0.1)})) == []
 
 
-def test_slow_steps_notes_heavy_validation():
-    finding = top(make_record(eval_ms=1000), "slow_steps", "info")
-    assert (finding.evidence["cause"], finding.evidence["steps"]) == ("validation", [49, 99, 149, 199])
+def test_heavy_validation_is_a_finding_of_its_own():
+    record = make_record(eval_ms=1000)
+    assert kinds(record) == ["eval_heavy"]
+    assert top(record, "eval_heavy").evidence["steps"] == [49, 99, 149, 199]
 
 
 def test_slow_steps_sees_a_period():
@@ -153,7 +155,8 @@ def lockstep(busy, **options):
 
 def test_launch_bound_needs_an_idle_card_in_lockstep():
     finding = top(lockstep(20.0), "launch_bound")
-    assert finding.gain == pytest.approx(0.7)
+    assert finding.gain_ms == pytest.approx(0.7 * 20)
+    assert finding.gain == pytest.approx(400 * 14 / (60 + 20 * (398 + 2 * 5)))
     assert "reduce-overhead" in finding.advice
     assert kinds(lockstep(97.0)) == []
     assert kinds(lockstep(20.0, meta={"options": {"sync": True}})) == []

@@ -288,10 +288,11 @@ def test_the_busiest_report_adds_300_kb_at_most():
 
 def test_a_loop_with_no_model_is_summed_up_by_its_largest_region():
     phases = {"data": 0.0, "forward": 0.0, "backward": 0.0, "optimizer": 0.0, "other": 10.0}
-    rank = make_rank(steps=100, phases=phases, noise=0, warmup=0, details=False, state={"wall_ms": 1000.0})
+    rank = make_rank(steps=100, phases=phases, noise=0, warmup=0, details=False)
+    rank.state.update(wall_ms=1010.0, before_ms=0.0, after_ms=0.0)
     rank["regions"].add(path="assign", calls=100, total_ms=950.0, self_ms=50.0)
-    rank["regions"].add(path="assign/distances", calls=100, total_ms=900.0, self_ms=900.0)
-    assert "The largest region is assign/distances, at 90%." in render_text(join_ranks(rank))
+    rank["regions"].add(path="assign/distances", calls=100, total_ms=909.0, self_ms=909.0)
+    assert "The largest region is assign/distances, at 90% of the wall time." in render_text(join_ranks(rank))
 
 
 def test_code_in_a_note_is_set_as_code():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +10,20 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings import footprint, gpu, gradients, launching, peers, shares, stalls, waiting
+from nbtrain.analysis.findings import (
+    footprint,
+    gpu,
+    gradients,
+    interruptions,
+    launching,
+    peers,
+    shares,
+    stalls,
+    waiting,
+)
+from nbtrain.analysis.findings.gains import drop_overlaps, with_gain
 from nbtrain.analysis.findings.phrases import name_ranks
-from nbtrain.analysis.window import Window
+from nbtrain.analysis.window import Window, split_stages
 from nbtrain.record.model import Record
 from nbtrain.record.state import Meta
 
@@ -19,18 +31,34 @@ from nbtrain.record.state import Meta
 RankRule = Callable[[Window, Meta], Finding | None]
 JobRule = Callable[[Sequence[Window], Meta], Finding | None]
 
+
+def _in_each_stage(rule: RankRule) -> RankRule:
+    """For a rule that holds steps against earlier ones, which must then be the same model's."""
+
+    @functools.wraps(rule)
+    def first_found(window: Window, meta: Meta) -> Finding | None:
+        return next(filter(None, (rule(stage, meta) for stage in window.derive(split_stages))), None)
+
+    return first_found
+
+
 RANK_RULES: tuple[RankRule, ...] = (
     waiting.data_bound,
     waiting.other_heavy,
     stalls.slow_steps,
+    stalls.slowing_down,
     stalls.recompiles,
+    interruptions.eval_heavy,
+    interruptions.checkpoint_heavy,
+    interruptions.setup_heavy,
+    interruptions.skipped_batches,
     launching.launch_bound,
     launching.host_sync,
     footprint.memory_leak,
     footprint.memory_pressure,
     footprint.fragmentation,
     gradients.non_finite,
-    gradients.grad_spike,
+    _in_each_stage(gradients.grad_spike),
     gradients.no_gradient,
     gpu.throttled,
     gpu.precision,
@@ -43,12 +71,11 @@ JOB_RULES: tuple[JobRule, ...] = (
     peers.straggler,
 )
 
-_SEVERITIES = ("critical", "warning", "info")
 _log = logging.getLogger(__name__)
 
 
 def find(record: Record, *, recent: int | None = None) -> list[Finding]:
-    """A run's findings: the gravest first, and among equals the largest cost first.
+    """A run's findings: wrong results first, and then those about time by what they cost.
 
     With `recent`, only that many of the last steps are read, at a cost that does not grow with the run.
     """
@@ -59,11 +86,12 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
     for rule in RANK_RULES:
         for window in windows:
             if finding := _apply(rule, window, record.meta):
-                by_kind[finding.kind].append(replace(finding, rank=window.rank.rank))
+                by_kind[finding.kind].append(with_gain(replace(finding, rank=window.rank.rank), windows))
     found = [_merge(same, len(windows)) for same in by_kind.values()]
     if len(windows) > 1:
-        found += filter(None, (_apply(rule, windows, record.meta) for rule in JOB_RULES))
-    return sorted(found, key=_order)
+        of_job = filter(None, (_apply(rule, windows, record.meta) for rule in JOB_RULES))
+        found += (with_gain(finding, windows) for finding in of_job)
+    return drop_overlaps(sorted(found, key=_order), windows)
 
 
 def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta) -> Finding | None:
@@ -80,18 +108,21 @@ def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta
 
 def _order(finding: Finding) -> tuple[int, float]:
     cost = finding.gain or 0.0
-    if finding.gain is None and finding.severity != "info":
+    if finding.severity == "critical":
+        return 0, -cost
+    if finding.gain is None:
         # A wrong result, or a run that will die, costs all of its time.
-        cost = 1.0
-    elif finding.kind == "straggler":
-        # The late rank's own finding has the same cost, and reads better after this one.
-        cost = min(2 * cost, 0.99)
-    return _SEVERITIES.index(finding.severity), -cost
+        return (1 if finding.severity == "warning" else 4), 0.0
+    if finding.kind == "precision":
+        # Its gain is a maker's figure, where the others are time that was measured.
+        return 3, -cost
+    # The late rank's own finding has a straggler's cost too, and reads better after it.
+    return 2, -cost * (2 if finding.kind == "straggler" else 1)
 
 
 def _merge(same: Iterable[Finding], ranks: int) -> Finding:
     """Say once what several ranks found, in the words of the worst."""
-    worst, *others = sorted(same, key=_order)
+    worst, *others = sorted(same, key=lambda finding: (finding.severity == "info", _order(finding)))
     if ranks == 1:
         return worst
     if not others:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
-from nbtrain.analysis.findings.waiting import training_loader
+from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Floats, Window, largest, median, total
 from nbtrain.record.state import Meta
 from nbtrain.units import format_bytes, format_count
@@ -145,7 +145,7 @@ def _shrink_advice(window: Window) -> str:
     evaluating = window.state.get("error", {}).get("phase") == "eval"
     if evaluating or (largest(window["eval_peak_bytes"]) or 0) > (largest(window["peak_bytes"]) or np.inf):
         return "The peak is in validation: run it under torch.no_grad(), or in smaller batches."
-    size = (training_loader(window) or {}).get("batch_size")
+    size = (training_loader(window.state) or {}).get("batch_size")
     ways = [f"Lower batch_size{f' from {size}' if size else ''} and accumulate gradients"]
     models = window.state.get("models", [])
     if (
@@ -169,7 +169,7 @@ def fragmentation(window: Window, meta: Meta) -> Finding | None:
         return None
     reserved, peak = unused
     room = window.state.get("device", {}).get("total_bytes")
-    retries = int(total(window["alloc_retries"][window.warmup :]) or 0)
+    retries = int(total(window["alloc_retries"][~window.warming_up]) or 0)
     failed = bool(window.state.get("error", {}).get("out_of_memory"))
     if not (retries or failed or (room and reserved >= CROWDED * room)):
         return None

@@ -78,7 +78,6 @@ def _late(rank: int, phase: str, ms: float, step_ms: float, own: float, usual: f
         {"phase": phase, "late_ms": ms, "phase_ms": own, "others_phase_ms": usual, "step_ms": step_ms},
         _LATE_ADVICE.get(phase, _UNEVEN),
         rank=rank,
-        gain=ms / step_ms,
         gain_ms=ms,
     )
 

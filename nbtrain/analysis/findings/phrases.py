@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from nbtrain.analysis.breakdown import Breakdown, Item
+
 
 def name_some(items: Sequence[object], limit: int = 4) -> str:
     """``"a, b and c"``, or ``"a, b, c, d and 60 more"``."""
@@ -23,3 +25,20 @@ def name_steps(steps: Sequence[int]) -> str:
 
 def name_line(label: str | None, line: int) -> str:
     return f"{label}, line {line}" if label else f"line {line}"
+
+
+def name_places(breakdown: Breakdown, places: Sequence[Item], whole_ms: float) -> str:
+    """The end of a sentence about `whole_ms`: ", in load (cell 2, line 1)", or each place with its share."""
+    if not places:
+        return ""
+    if len(places) == 1 and places[0].ms >= 0.98 * whole_ms:
+        return f", {_at(places[0])}"
+    shares = [f"{breakdown.share(min(place.ms, whole_ms)):.0%} is {_at(place)}" for place in places[:3]]
+    return f"; {name_some(shares)}"
+
+
+def _at(place: Item) -> str:
+    location = place.location or ""
+    if place.kind == "gap":
+        return f"between {location.replace(' to ', ' and ')}" if " to " in location else location
+    return f"in {location}" if location.endswith(")") else f"at {location}"

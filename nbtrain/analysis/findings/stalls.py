@@ -1,34 +1,49 @@
-"""Findings about single steps that took far longer than the rest, and why."""
+"""Findings about steps that took longer than the rest, and why."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
-from nbtrain.analysis.findings.phrases import name_steps
-from nbtrain.analysis.findings.shares import MIN_STEPS, REPEATS, largest_costs, period_of
-from nbtrain.analysis.findings.waiting import training_loader, weigh
-from nbtrain.analysis.window import Flags, Floats, Window, median
+from nbtrain.analysis.findings.costs import MIN_SHARE, Costs, SlowSteps
+from nbtrain.analysis.findings.phrases import name_places, name_some, name_steps
+from nbtrain.analysis.findings.shares import REPEATS, largest_costs, period_of
+from nbtrain.analysis.training import training_loader
+from nbtrain.analysis.window import Window, median, zero_filled
 from nbtrain.record.state import Meta
 from nbtrain.units import format_count, format_ms
 
-# A slow step takes this many times the typical one, and this much longer.
-SLOW_FACTOR = 2.5
-SLOW_MS = 10.0
-SHARE = 0.10
-VALIDATION_SHARE = 0.25
 # A healthy model compiles again for a first new shape, a smaller last batch and evaluation.
 RECOMPILES = 4
 _LISTED = 20
+_CAUSES = {
+    "gc": "while Python's garbage collector runs",
+    "epoch_start": "in the wait for an epoch's first batch",
+    "other": "between the phases",
+    "unknown": "in every phase",
+}
+_SLOW_ADVICE = {
+    "data": "Some batches are slow to load: look for large samples, or a slow disk or network.",
+    "comm": "This rank waited for another one, whose own slow steps say why.",
+    "other": "--lines (lines=True) shows which line it is.",
+    "unknown": "Look for other programs on this machine or its GPU, or for batches that differ in size.",
+}
+_GROWTH_ADVICE = {
+    "data": "Look for a dataset or a cache that grows, or a source that must seek further for each batch.",
+    "backward": "If a tensor is carried from step to step, as a hidden state or a running loss is, detach() "
+    "it: otherwise backward goes through every earlier step. Also look for hooks that are added in the loop.",
+    "optimizer": "Look for parameters or parameter groups that are added in the loop.",
+    "other": "Look for work on a list or a tensor that grows, such as torch.cat, sum or a plot of the whole "
+    "history in every step.",
+}
 
 
-class _Cause(NamedTuple):
-    name: str
-    rows: Flags
-    lost_ms: float
-    why: str
+class _Reading(NamedTuple):
+    """What is made of slow steps that share a cause."""
+
+    cause: str
     advice: str
     severity: Severity = "info"
     location: str | None = None
@@ -36,119 +51,111 @@ class _Cause(NamedTuple):
 
 def slow_steps(window: Window, meta: Meta) -> Finding | None:
     """A few steps take much of the time. It names the cause that costs most."""
-    typical = window.typical_ms
-    if typical is None or window.steady_count < MIN_STEPS:
+    costs = window.derive(Costs)
+    if not costs.slow_steps:
         return None
-    whole = float(window.of_steady("step_ms").sum())
-    # A step in which nbtrain itself was busy, as when it opens the dashboard, is not the user's fault.
-    own = np.nan_to_num(window["overhead_ms"])
-    excess = window.train_ms - typical - (own - (median(own[window.steady]) or 0))
-    slow = window.steady & (excess >= max((SLOW_FACTOR - 1) * typical, SLOW_MS)) & ~(window["compiles"] > 0)
-    causes = [cause for cause in _explain(window, slow, excess) if cause.lost_ms >= SHARE * whole > 0]
-    if (validation := _validation(window)).lost_ms >= VALIDATION_SHARE * whole > 0:
-        causes.append(validation)
-    if not causes:
-        return None
-    cause = max(causes, key=lambda each: (each.severity != "info", each.lost_ms))
-    steps = window["step"][cause.rows]
-    share = min(cause.lost_ms / whole, 1.0)
+    breakdown = costs.breakdown
+    worst, *others = sorted(costs.slow_steps, key=lambda each: -each.lost.sum())
+    reading = _read(window, worst)
+    ms, rows = float(worst.lost.sum()), worst.lost > 0
+    # The machine's own hiccups land among them. They are not listed, unless they add up.
+    if worst.lost[large := largest_costs(worst.lost)].sum() >= 0.8 * ms:
+        rows = large
+    steps, typical = window["step"][rows].tolist(), median(window.usual(window.train_ms)[rows])
+    places = breakdown.places_in(worst.lost > 0) if worst.cause == "other" else []
+    places = [place for place in places if place.ms >= 0.15 * ms]
+    advice = reading.advice
+    if places:
+        look = f"Look at `{places[0].code}`. " if places[0].code else ""
+        advice = look + (advice if reading.cause == "periodic" else "Do it less often, or after training.")
+    if others:
+        more = [f"{breakdown.share(float(each.lost.sum())):.0%} {_where(each.cause)}" for each in others]
+        advice += f" Other slow steps lose {name_some(more)}."
+    took = format_ms(float(window.train_ms[rows].mean()))
     return Finding(
         "slow_steps",
-        cause.severity,
-        f"{share:.0%} of the time is in {format_count(len(steps), 'slow step')} "
-        f"({name_steps(steps.tolist())}), which took {format_ms(cause.lost_ms / len(steps))} more than "
-        f"the typical {format_ms(typical)}: {cause.why}.",
+        reading.severity,
+        f"{format_count(len(steps), 'step')} took {took}{' each' * (len(steps) > 1)} ({name_steps(steps)}); "
+        f"a typical step takes {format_ms(typical)}. Slow steps lose {breakdown.share(ms):.0%} of "
+        f"{breakdown.base} {_where(worst.cause)}{name_places(breakdown, places, ms)}.",
         {
-            "cause": cause.name,
+            "cause": reading.cause,
             "count": len(steps),
-            "steps": steps[:_LISTED].tolist(),
-            "lost_ms": cause.lost_ms,
+            "steps": steps[:_LISTED],
+            "lost_ms": ms,
             "step_ms": typical,
         },
-        cause.advice,
-        cause.location,
-        gain=share,
-        gain_ms=cause.lost_ms / window.steady_count,
-    )
-
-
-def _validation(window: Window) -> _Cause:
-    rows = window.steady & (window["eval_ms"] > 0)
-    advice = "Validate less often, on fewer samples, or in larger batches under torch.inference_mode()."
-    return _Cause("validation", rows, float(window["eval_ms"][rows].sum()), "they hold validation", advice)
-
-
-def _explain(window: Window, slow: Flags, excess: Floats) -> list[_Cause]:
-    if not slow.any():
-        return []
-    collected = slow & (window["gc_ms"] >= 0.5 * excess)
-    starting = slow & ~collected & window["epoch_start"] & (window["data_ms"] >= 0.5 * excess)
-    rest = slow & ~collected & ~starting
-    causes = [_collection(window, collected), _epoch_start(window, starting, excess)]
-    for phase in ("data", "forward", "backward", "optimizer", "comm", "other"):
-        column = window[f"{phase}_ms"]
-        rows = rest & (column - (median(column[window.steady]) or 0) >= 0.5 * excess)
-        rest &= ~rows
-        # A phase that is heavy all through the run has a finding of its own.
-        if rows.any() and not (phase in ("data", "other") and weigh(window, f"{phase}_ms")):
-            causes.append(_in_phase(window, rows, excess, phase))
-    advice = "Look for other programs that use this machine or its GPU, or for batches that differ in size."
-    return [*causes, _Cause("unknown", rest, float(excess[rest].sum()), "every phase was slower", advice)]
-
-
-def _collection(window: Window, rows: Flags) -> _Cause:
-    return _Cause(
-        "gc",
-        rows,
-        float(window["gc_ms"][rows].sum()),
-        "Python's garbage collector ran",
-        "Remove any gc.collect() from the loop, and call gc.freeze() once the model and the data are built, "
-        "so that collections skip those objects.",
-        "warning" if rows.sum() >= REPEATS else "info",
-    )
-
-
-def _epoch_start(window: Window, rows: Flags, excess: Floats) -> _Cause:
-    loader = training_loader(window) or {}
-    restarts = bool(loader.get("num_workers") and not loader.get("persistent_workers"))
-    advice = (
-        f"The DataLoader starts its {format_count(loader.get('num_workers', 0), 'worker')} again for every "
-        "epoch: pass persistent_workers=True."
-        if restarts
-        else "The first batch of an epoch is not fetched ahead. Make epochs longer, or what starts one "
-        "(shuffling, opening files) cheaper."
-    )
-    return _Cause(
-        "epoch_start",
-        rows,
-        float(excess[rows].sum()),
-        "they wait for an epoch's first batch",
         advice,
-        "warning" if restarts and rows.sum() >= REPEATS else "info",
-        loader.get("location"),
+        places[0].location if places else reading.location,
+        gain_ms=ms / len(window),
     )
 
 
-def _in_phase(window: Window, rows: Flags, excess: Floats, phase: str) -> _Cause:
-    lost = float(excess[rows].sum())
-    why = "the time went between the phases" if phase == "other" else f"the time went in {phase}"
-    large = largest_costs(np.where(rows, excess, 0.0))
-    if period := period_of(window["step"][large]):
+def _where(cause: str) -> str:
+    return _CAUSES.get(cause, f"in {cause}")
+
+
+def _read(window: Window, slow: SlowSteps) -> _Reading:
+    recurs = np.count_nonzero(slow.lost) >= REPEATS
+    if slow.cause == "gc":
+        advice = (
+            "Remove any gc.collect() from the loop, and call gc.freeze() once the model and the data are "
+            "built, so that collections skip those objects."
+        )
+        return _Reading("gc", advice, "warning" if recurs else "info")
+    if slow.cause == "epoch_start":
+        loader = training_loader(window.state) or {}
+        restarts = bool(loader.get("num_workers") and not loader.get("persistent_workers"))
+        advice = (
+            f"The DataLoader starts its {format_count(loader.get('num_workers', 0), 'worker')} again for "
+            "every epoch: pass persistent_workers=True."
+            if restarts
+            else "The first batch of an epoch is not fetched ahead. Make epochs longer, or what starts one "
+            "(shuffling, opening files) cheaper."
+        )
+        severity: Severity = "warning" if restarts and recurs else "info"
+        return _Reading("epoch_start", advice, severity, loader.get("location"))
+    if slow.cause != "unknown" and (period := period_of(window["step"][largest_costs(slow.lost)])):
         advice = (
             f"Something runs every {period:,} steps, such as saving, plotting or sampling. "
             "Do it less often, or in the background."
         )
         # What ends an epoch is usually meant, and is small beside an epoch of real length.
         per_epoch = period == period_of(window["step"][window["epoch_start"]])
-        return _Cause(
-            "periodic", large, float(excess[large].sum()), why, advice, "info" if per_epoch else "warning"
-        )
-    advice = {
-        "data": "Some batches are slow to load: look for large samples, or a slow disk or network.",
-        "comm": "This rank waited for another one, whose own slow steps say why.",
-        "other": "--lines (lines=True) shows which line it is.",
-    }.get(phase, "Look for batches that differ in size, or for other programs that use this machine.")
-    return _Cause(phase, rows, lost, why, advice)
+        return _Reading("periodic", advice, "info" if per_epoch else "warning")
+    uneven = "Look for batches that differ in size, or for other programs that use this machine."
+    return _Reading(slow.cause, _SLOW_ADVICE.get(slow.cause, uneven))
+
+
+def slowing_down(window: Window, meta: Meta) -> Finding | None:
+    """A phase takes longer and longer."""
+    costs = window.derive(Costs)
+    if not costs.growth:
+        return None
+    worst = max(costs.growth, key=lambda each: each.lost_ms)
+    ms, breakdown = sum(each.lost_ms for each in costs.growth), costs.breakdown
+    first, last = window["step"][worst.rows][[0, -1]].tolist()
+    what = "The time between the phases" if worst.phase == "other" else f"The {worst.phase} phase"
+    phases = list(dict.fromkeys(each.phase for each in costs.growth if each.phase != worst.phase))
+    too = f", and {name_some(phases)} grew too" if phases else ""
+    evidence: dict[str, Any] = {"phase": worst.phase, "first_ms": worst.first_ms, "last_ms": worst.last_ms}
+    place = next(
+        (item for item in breakdown.of("other") if item.kind and item.ms >= 0.8 * worst.lost_ms), None
+    )
+    # When the whole step grows, so may the batches, or the machine's load.
+    advice = _GROWTH_ADVICE.get(worst.phase) if worst.alone else None
+    return Finding(
+        "slowing_down",
+        "warning" if worst.alone else "info",
+        f"{what} grew from {format_ms(worst.first_ms)} to {format_ms(worst.last_ms)} between steps {first:,} "
+        f"and {last:,}{too}. The growth cost {breakdown.share(ms):.0%} of {breakdown.base}.",
+        {**evidence, "lost_ms": ms},
+        advice
+        or "Look for inputs that get longer, for hooks that are added in the loop, and for a machine that "
+        "heats up or runs short of memory.",
+        place.location if place and worst.phase == "other" else None,
+        gain_ms=ms / len(window),
+    )
 
 
 def recompiles(window: Window, meta: Meta) -> Finding | None:
@@ -157,16 +164,19 @@ def recompiles(window: Window, meta: Meta) -> Finding | None:
     if not compiled.any():
         return None
     again = compiled & ~window["instrumented"]
-    if not window.start:
-        again[compiled.argmax()] = False
+    for rows in window.stages:
+        # Each stage's model is compiled once.
+        if rows.start or not window.start:
+            again[rows][compiled[rows].argmax()] = False
     count = int(again.sum())
     times = window["step_ms"]
-    usual = median(window.train_ms[~compiled]) or 0.0
-    # A step that compiled for validation would have validated anyway.
+    usual = zero_filled(window.usual(np.where(compiled, np.nan, window.train_ms)))
+    # A step that compiled for validation would have validated anyway, and one that saved would have saved.
     validation = median(window["eval_ms"][~compiled & (window["eval_ms"] > 0)]) or 0.0
-    expected = usual + np.minimum(np.nan_to_num(window["eval_ms"][again]), validation)
-    lost, whole = float(np.nansum(np.maximum(times[again] - expected, 0))), float(np.nansum(times))
-    if not count or whole <= 0 or (count < RECOMPILES and lost < SHARE * whole):
+    expected = usual + np.minimum(zero_filled(window["eval_ms"]), validation)
+    expected += zero_filled(window["checkpoint_ms"]) + zero_filled(window["inference_ms"])
+    lost, whole = float(np.nansum(np.maximum(times - expected, 0)[again])), float(np.nansum(times))
+    if not count or whole <= 0 or (count < RECOMPILES and lost < MIN_SHARE * whole):
         return None
     steps = window["step"][again]
     known = window.state.get("recompiles", [])
@@ -179,7 +189,6 @@ def recompiles(window: Window, meta: Meta) -> Finding | None:
         {"count": count, "steps": steps[:_LISTED].tolist(), "lost_ms": lost, "reasons": reasons},
         _compile_advice(reasons),
         known[-1].get("location") if known else None,
-        gain=lost / whole,
         gain_ms=lost / len(window),
     )
 

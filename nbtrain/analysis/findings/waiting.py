@@ -7,61 +7,58 @@ from typing import Any
 
 import numpy as np
 
-from nbtrain.analysis.finding import Finding, Severity
-from nbtrain.analysis.findings.phrases import name_line
-from nbtrain.analysis.findings.shares import Share, largest_costs, lasting_share, period_of
-from nbtrain.analysis.window import Window, median
+from nbtrain.analysis.breakdown import Item, name_gap
+from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings.costs import HEAVY_SHARE, TYPICAL_MS, Costs
+from nbtrain.analysis.findings.phrases import name_places
+from nbtrain.analysis.findings.shares import MIN_STEPS, Share, largest_costs, lasting_share, period_of
+from nbtrain.analysis.training import training_loader
+from nbtrain.analysis.window import Window, zero_filled
 from nbtrain.record.state import LoaderInfo, Meta
 from nbtrain.units import format_count, format_ms
 
-SHARE = 0.25
-# Collating a batch and the Python between phases take a fair share of any tiny model's step. So a warning
-# also needs a cost in milliseconds: in the median step, which a busy machine hardly moves, or a larger one
-# on average, for costs that come in bursts.
-TYPICAL_MS = 2.0
-AVERAGE_MS = 8.0
-# Below those, this share is still worth a note.
-NOTE_SHARE = 0.5
-_MOST_WORKERS = 16
+MAX_WORKERS = 16
 _LINES = "--lines (lines=True) times each line."
 _CHEAPER = "decode or tokenise once and cache the result, or transform whole batches at a time"
+_PASSES = (
+    "These are passes with no gradient, such as rollouts or sampling, and the code around them. "
+    "Run them on larger batches, or less often."
+)
 
 
-def weigh(window: Window, column: str) -> tuple[Share, Severity] | None:
-    """A phase's share of the time, if it is large enough to mention."""
-    cost = window.of_steady(column)
-    share = lasting_share(window, cost)
-    if share is None or share.fraction < SHARE:
-        return None
-    if share.ms >= AVERAGE_MS or (median(cost) or 0) >= TYPICAL_MS:
-        return share, "warning"
-    return (share, "info") if share.fraction >= NOTE_SHARE else None
-
-
-def training_loader(window: Window) -> LoaderInfo | None:
-    loaders = window.state.get("loaders", [])
-    return next((each for each in loaders if each.get("training")), loaders[0] if loaders else None)
+def _apart(costs: Costs, phase: str, ms: float) -> str:
+    """Says so when a finding's share is less than the whole phase's, which the report also shows."""
+    breakdown = costs.breakdown
+    whole = f"{breakdown.share(breakdown.parts.get(phase, 0.0)):.0%}"
+    same = whole == f"{breakdown.share(ms):.0%}"
+    return "" if same else f" That is the regular cost; all of `{phase}` takes {whole}."
 
 
 def data_bound(window: Window, meta: Meta) -> Finding | None:
     """Training waits for its batches."""
-    if not (weighed := weigh(window, "data_ms")):
+    costs = window.derive(Costs)
+    if "data" not in costs.heavy:
         return None
-    share, severity = weighed
-    loader = training_loader(window)
-    evidence: dict[str, Any] = {"share": share.fraction, "data_ms": share.ms, "step_ms": share.step_ms}
+    waits, breakdown = costs.left["data"], costs.breakdown
+    ms, step_ms = float(waits.sum()), sum(breakdown.recurring().values()) / len(window)
+    share, each_ms = breakdown.share(ms), ms / len(window)
+    loader = training_loader(window.state)
+    evidence: dict[str, Any] = {"share": share, "data_ms": each_ms, "step_ms": step_ms}
     if loader and "num_workers" in loader:
         evidence["num_workers"] = loader["num_workers"]
+    # Workers must keep up with the steps that wait most, whatever else the run does.
+    pace = lasting_share(window, waits[window.steady])
+    if pace is None or pace.fraction < HEAVY_SHARE:
+        pace = Share(each_ms / step_ms, each_ms, step_ms)
     return Finding(
         "data_bound",
-        severity,
-        f"{'The GPU' if window.on_cuda else 'The loop'} waits for data {share.fraction:.0%} of the time: "
-        f"{format_ms(share.ms)} of a {format_ms(share.step_ms)} step.",
+        costs.heavy["data"],
+        f"{'The GPU' if window.on_cuda else 'The loop'} waits for data {share:.0%} of {breakdown.base}: "
+        f"{format_ms(each_ms)} in an average step of {format_ms(step_ms)}.{_apart(costs, 'data', ms)}",
         evidence,
-        _loader_advice(window, meta, loader, share),
+        _loader_advice(window, meta, loader, pace),
         loader.get("location") if loader else None,
-        gain=share.fraction,
-        gain_ms=share.ms,
+        gain_ms=each_ms,
     )
 
 
@@ -90,7 +87,7 @@ def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share)
     # Busy workers deliver one batch per step between them; with none, the wait is one batch's cost.
     batch_ms = share.step_ms * workers if workers else share.ms
     needed = max(math.ceil(batch_ms / max(share.step_ms - share.ms, 1e-3)), workers + 1, 2)
-    wanted = min(needed, cores or _MOST_WORKERS, max(_MOST_WORKERS, 2 * workers))
+    wanted = min(needed, cores or MAX_WORKERS, max(MAX_WORKERS, 2 * workers))
     if wanted <= workers:
         room = f" for {format_count(cores, 'usable core')}" if cores else ""
         return f"The DataLoader has num_workers={workers}{room}, so more will not help: {_CHEAPER}."
@@ -115,54 +112,84 @@ def _waits_at_epoch_starts(window: Window) -> bool:
 
 
 def other_heavy(window: Window, meta: Meta) -> Finding | None:
-    """Much of the step goes on the user's own lines, between the phases."""
-    if not (weighed := weigh(window, "other_ms")):
+    """Much of the run goes on the user's own code between the phases, or on passes such as rollouts."""
+    costs = window.derive(Costs)
+    breakdown = costs.breakdown
+    if "other" not in costs.left or window.steady_count < MIN_STEPS:
         return None
-    share, severity = weighed
-    if not any(np.nansum(window.of_steady(f"{phase}_ms")) for phase in ("forward", "backward", "optimizer")):
+    items = breakdown.of("other")
+    outside_ms = sum(item.outside_ms for item in items if item.kind == "passes")
+    passes_ms = float(np.nansum(window["inference_ms"])) + outside_ms
+    if "other" not in costs.heavy and breakdown.share(passes_ms) < HEAVY_SHARE:
+        return None
+    if not any(breakdown.parts.get(phase) for phase in ("forward", "backward", "optimizer")):
         # Steps were marked by hand around code that calls no module: all of it is "other", rightly.
         return None
-    message = (
-        f"{share.fraction:.0%} of the time ({format_ms(share.ms)} a step) "
-        "is outside data loading, forward, backward and the optimizer"
-    )
-    evidence: dict[str, Any] = {"share": share.fraction, "other_ms": share.ms, "step_ms": share.step_ms}
-    advice = f"Do it less often, once before the loop, or in a DataLoader's workers. {_LINES}"
-    location = None
-    gaps = window.rank["gaps"].columns()
-    if (spent := np.nan_to_num(gaps["total_ms"])).sum() > 0:
-        gap = {name: column[spent.argmax()] for name, column in gaps.items()}
-        part = share.fraction * float(spent.max() / spent.sum())
-        start = name_line(gap["from_label"], gap["from_line"])
-        end = name_line(None if gap["to_label"] == gap["from_label"] else gap["to_label"], gap["to_line"])
-        location = f"{start} to {end}"
-        evidence |= {"gap_share": part, "after": gap["from_code"], "before": gap["to_code"]}
-        message += f"; {part:.0%} is between {start} and {end}"
-        if "backward(" in gap["to_code"]:
-            advice = (
-                f"The loss and metrics are often computed here, and Python loops make them slow. {_LINES}"
-            )
-        if gap["from_code"] and gap["to_code"]:
-            advice = f"Look at what runs after `{gap['from_code']}` and before `{gap['to_code']}`. {advice}"
-    other = np.maximum(np.nan_to_num(window.of_steady("other_ms")), 0)
-    if period := period_of(window.of_steady("step")[largest_costs(other)]):
-        evidence["period"] = period
-        advice = f"It comes every {period:,} steps. {advice}"
-    if not np.nansum(window.of_steady("forward_ms")):
+    code = costs.left["other"]
+    ms = float(code.sum()) + passes_ms
+    share, each_ms = breakdown.share(ms), ms / len(window)
+    places = [item for item in _unclaimed_places(costs) if item.ms >= 0.15 * ms]
+    step_ms = sum(breakdown.recurring().values()) / len(window)
+    evidence: dict[str, Any] = {"share": share, "other_ms": each_ms, "step_ms": step_ms}
+    severity = costs.heavy.get("other", "info")
+    advice = _PASSES if passes_ms > ms / 2 else _code_advice(window, costs, places, evidence)
+    if not breakdown.parts.get("forward"):
         severity = "info"
         advice = (
             "No module was seen being called, so this includes the forward pass, as it does for a compiled "
             "function or a model made of plain tensors. nbtrain.region can time it apart."
         )
-    elif np.nansum(window.of_steady("gc_ms")) > 0.5 * other.sum():
-        advice = f"Most of it is Python's garbage collector: is gc.collect() called in the loop? {advice}"
+    phases = "data loading, forward" if "data" in breakdown.steps else "forward"
     return Finding(
         "other_heavy",
         severity,
-        f"{message}.",
+        f"{share:.0%} of {breakdown.base} ({format_ms(each_ms)} a step) is outside {phases}, backward and "
+        f"the optimizer{name_places(breakdown, places, ms)}.{_apart(costs, 'other', ms)}",
         evidence,
         advice,
-        location,
-        gain=share.fraction,
-        gain_ms=share.ms,
+        places[0].location if places else None,
+        gain_ms=each_ms,
     )
+
+
+def _unclaimed_places(costs: Costs) -> list[Item]:
+    """The places in `other`, less those that `slow_steps` names."""
+    claimed = {
+        place.location
+        for slow in costs.slow_steps
+        if "other" in slow.phases
+        for place in costs.breakdown.places_in(slow.lost > 0)
+    }
+    places = costs.breakdown.of("other")
+    return [item for item in places if item.kind and item.location and item.location not in claimed]
+
+
+def _code_advice(window: Window, costs: Costs, places: list[Item], evidence: dict[str, Any]) -> str:
+    """It adds to `evidence` the lines around the largest gap, and the period of a cost that has one."""
+    code = costs.left["other"]
+    advice = f"Do it less often, once before the loop, or in a DataLoader's workers. {_LINES}"
+    gaps = window.rank["gaps"].columns()
+    # The gaps' totals include warm-up and pauses, so the largest must outweigh those.
+    unrelated_ms = float(np.nansum(window["other_ms"]) - code.sum())
+    spent = zero_filled(gaps["total_ms"])
+    regular = np.fmax(spent - unrelated_ms, np.fmin(gaps["median_ms"] * gaps["calls"], spent))
+    if len(regular) and regular.max() >= 0.25 * code.sum():
+        gap = {name: column[regular.argmax()] for name, column in gaps.items()}
+        evidence |= {"after": gap["from_code"], "before": gap["to_code"]}
+        if window.is_whole_run:
+            evidence["gap_share"] = costs.breakdown.share(min(float(regular.max()), float(code.sum())))
+        if "backward(" in gap["to_code"]:
+            advice = (
+                f"The loss and metrics are often computed here, and Python loops make them slow. {_LINES}"
+            )
+        if gap["from_code"] and gap["to_code"] and (not places or places[0].location == name_gap(gap)):
+            advice = f"Look at what runs after `{gap['from_code']}` and before `{gap['to_code']}`. {advice}"
+    if places and places[0].kind != "gap" and places[0].code:
+        advice = f"Look at `{places[0].code}`. {advice}"
+    steady = code[window.steady]
+    if steady.any() and (period := period_of(window.of_steady("step")[largest_costs(steady)])):
+        evidence["period"] = period
+        advice = f"It comes every {period:,} steps. {advice}"
+    if np.nansum(window.of_steady("gc_ms")) > 0.5 * steady.sum() and not costs.slow_steps:
+        advice = f"Most of it is Python's garbage collector: is gc.collect() called in the loop? {advice}"
+    return advice

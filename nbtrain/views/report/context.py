@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any
 
-from nbtrain.record.state import LoaderInfo, ModelInfo
+from nbtrain.analysis.training import optimizers_of, trained_models, training_loader
+from nbtrain.record.state import LoaderInfo, ModelInfo, OptimizerInfo
 from nbtrain.units import format_bytes, format_count
 from nbtrain.views.report.blocks import Block, Facts, Prose, Section
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_large, joined
 
-_FACTS, _OF_A_KIND = 60, 4
+MAX_FACTS, MAX_OF_A_KIND = 60, 4
 _STEP_RULES = {
     "update": "one optimizer update",
     "backward": "one backward pass, as no optimizer was seen",
@@ -28,25 +29,41 @@ def subtitle(subject: Subject) -> str:
         where = f"{len(subject.ranks)} ranks" + (f" on {name or place}" if name or place else "")
     else:
         where = f"{name} ({place})" if name and place and name != place else name or place
-    model = next(iter(subject.state.get("models", [])), None)
-    return joined(where, _model_name(model) if model else "")
+    if len(subject.stages) > 1:
+        firsts = (
+            trained_models(subject.state, int(stage["stage"][0]))[:1] for stage in subject.stages[:MAX_FACTS]
+        )
+        names = list(dict.fromkeys(model_name(model) for each in firsts for model in each))
+        return joined(where, f"{len(subject.stages):,} models in turn", names[0] if len(names) == 1 else "")
+    models = trained_models(subject.state)
+    more = f"{len(models) - 2:,} more" if len(models) > 2 else ""
+    return joined(where, *(model_name(model, named=len(models) > 1) for model in models[:2]), more)
 
 
-def _model_name(model: ModelInfo) -> str:
-    size = f", {format_large(model['parameters'])} parameters" if model.get("parameters") else ""
-    return f"{clip(model.get('name', 'model'), 40)}{size}"
+def model_name(model: ModelInfo, *, named: bool = False, unit: str = " parameters") -> str:
+    """As in "Net, 11.0M parameters, 8,704 trainable", after the user's variable if it is `named`."""
+    name, size, trainable = _named(model, "model", named), model.get("parameters"), model.get("trainable")
+    if not size:
+        return name
+    part = "" if trainable in (None, size) else f", {format_large(trainable)} trainable"
+    return f"{name}, {format_large(size)}{unit}{part}"
+
+
+def _named(thing: ModelInfo | OptimizerInfo, default: str, named: bool = True) -> str:
+    kind, variable = clip(thing.get("name", default), 40), thing.get("variable")
+    return f"{clip(variable, 30)} ({kind})" if named and variable else kind
 
 
 def setup(subject: Subject) -> Section | None:
     state, meta = subject.state, subject.record.meta
     if not len(subject.rank["steps"]):
         return None
-    facts = [("Model", _model(model)) for model in state.get("models", [])[:_OF_A_KIND]]
-    if optimizers := clip(", ".join(state.get("optimizers", []))):
-        facts.append(("Optimizer", optimizers))
+    facts = [("Model", _model(model)) for model in state.get("models", [])[:MAX_OF_A_KIND]]
+    optimizers = optimizers_of(state, stage=0)
+    facts += [("Optimizer", _optimizer(each)) for each in optimizers[:MAX_OF_A_KIND]]
     if state.get("clip_norm") is not None:
         facts.append(("Gradient clipping", f"at norm {state['clip_norm']:g}"))
-    loaders = state.get("loaders", [])[:_OF_A_KIND]
+    loaders = state.get("loaders", [])[:MAX_OF_A_KIND]
     facts += [("Training data" if each.get("training") else "Data", _loader(each)) for each in loaders]
     if rule := _STEP_RULES.get(state.get("step_rule", "")):
         facts.append(("A step is", rule))
@@ -56,22 +73,22 @@ def setup(subject: Subject) -> Section | None:
         facts.append(
             ("Started", f"{datetime.fromtimestamp(meta['created'], timezone.utc):%Y-%m-%d %H:%M} UTC")
         )
-    batch = next((f"batches of {each['batch_size']}" for each in loaders if each.get("batch_size")), "")
-    return (
-        Section("Set-up", [Facts(facts)], joined(optimizers, batch), folded=True, brief=True)
-        if facts
-        else None
-    )
+    size = (training_loader(state) or {}).get("batch_size")
+    names = ", ".join(_named(each, "optimizer", len(optimizers) > 1) for each in optimizers)
+    hint = joined(clip(names), size and f"batches of {size}")
+    return Section("Set-up", [Facts(facts)], hint, folded=True, brief=True) if facts else None
+
+
+def _optimizer(optimizer: OptimizerInfo) -> str:
+    # Options that are off or unset would bury the few that matter.
+    settings = ", ".join(f"{key}={value}" for key, value in optimizer.get("settings", {}).items() if value)
+    return clip(joined(_named(optimizer, "optimizer"), settings), 200)
 
 
 def _model(model: ModelInfo) -> str:
-    trainable = model.get("trainable")
     return clip(
         joined(
-            _model_name(model),
-            f"{format_large(trainable)} trainable"
-            if trainable is not None and trainable != model.get("parameters")
-            else "",
+            model_name(model, named=True),
             model.get("dtype"),
             f"autocast to {model['autocast']}" if model.get("autocast") else "",
             "compiled" if model.get("compiled") else "",
@@ -129,5 +146,5 @@ def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _limited(facts: list[tuple[str, str]]) -> list[Block]:
-    more = [Prose(f"{len(facts) - _FACTS:,} more are in run.meta.")] if len(facts) > _FACTS else []
-    return [Facts(facts[:_FACTS]), *more]
+    more = [Prose(f"{len(facts) - MAX_FACTS:,} more are in run.meta.")] if len(facts) > MAX_FACTS else []
+    return [Facts(facts[:MAX_FACTS]), *more]

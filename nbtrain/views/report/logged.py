@@ -7,6 +7,7 @@ from itertools import count, islice
 
 import numpy as np
 
+from nbtrain.analysis.training import series_label
 from nbtrain.analysis.window import Floats, measured
 from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import OVERRIDABLE
@@ -46,12 +47,13 @@ def values(subject: Subject) -> Section | None:
         finite = measured(numbers)
         extremes = [show(finite.min()), show(finite.max())] if len(finite) else [MISSING, MISSING]
         cells = [show(numbers[0]), show(numbers[-1]), *extremes] if several else [show(numbers[0])]
-        rows.append([Code(clip(name, 60)), *cells])
+        rows.append([Code(clip(series_label(subject.state, name), 60)), *cells])
     titles = ["First", "Last", "Lowest", "Highest"] if several else ["Value"]
     more = f"{names - len(rows):,} more names are in run.metrics." if names > len(rows) else ""
     grid = Grid([Column("Name", True), *map(Column, titles)], rows, more)
     name, numbers = next(iter(series.items()))
     change = " → ".join(map(format_number, numbers[[0, -1] if len(numbers) > 1 else [0]]))
+    name = series_label(subject.state, name)
     hint = joined(subject.which, f"{clip(name, 30)} {change}", f"{names - 1:,} more" if names > 1 else "")
     return Section("Values", [grid], hint, folded=len(subject.rank["steps"]) > 1)
 

@@ -22,6 +22,7 @@ from nbtrain.views.report import (
     resources,
     timing,
     verdict,
+    wall_time,
 )
 from nbtrain.views.report.blocks import Prose, Report, Section, Tone
 from nbtrain.views.report.subject import Subject
@@ -31,6 +32,9 @@ SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
     verdict.ending,
     verdict.findings,
     verdict.figures,
+    wall_time.breakdown,
+    wall_time.other_time,
+    timing.stages,
     timing.step,
     ranks.ranks,
     ranks.all_ranks,
@@ -41,9 +45,7 @@ SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
     operators.operators,
     dives.syncs,
     timing.regions,
-    timing.other_time,
     logged.charts,
-    timing.wall_time,
     resources.memory,
     resources.system,
     logged.values,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from nbtrain.analysis.breakdown import Breakdown
 from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.findings import find
-from nbtrain.analysis.summary import Summary, summarize
+from nbtrain.analysis.summary import Summary, summarize, summarize_window
+from nbtrain.analysis.window import Window, split_stages
 from nbtrain.record.model import RankRecord, Record
 from nbtrain.views.report.wording import clip
 
@@ -21,8 +23,20 @@ class Subject:
         self.state = self.rank.state
 
     @cached_property
+    def window(self) -> Window:
+        return Window(self.rank)
+
+    @cached_property
+    def stages(self) -> list[Window]:
+        return split_stages(self.window)
+
+    @cached_property
     def summary(self) -> Summary:
-        return summarize(self.rank)
+        return summarize_window(self.window)
+
+    @property
+    def breakdown(self) -> Breakdown:
+        return self.summary.breakdown
 
     @cached_property
     def summaries(self) -> list[Summary]:

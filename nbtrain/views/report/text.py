@@ -136,7 +136,7 @@ def _bars(bars: Sequence[Bar]) -> list[str]:
 
 def _cell(cell: Cell, titled: bool) -> list[str]:
     if isinstance(cell, Code):
-        return [cell.prefix, f"  {clip(cell.text, 36)}"] if cell.prefix else ["  " * cell.depth + cell.text]
+        return [cell.prefix, f"  {clip(cell.text, 60)}"] if cell.prefix else ["  " * cell.depth + cell.text]
     if isinstance(cell, Bar):
         # Without colours, a stacked bar says no more than the figures beside it.
         return [cell.total if titled else _stroke(cell.parts[0].fraction, 10) if len(cell.parts) == 1 else ""]

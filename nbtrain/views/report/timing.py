@@ -1,4 +1,4 @@
-"""The report's sections on time: the step's phases, the wall time, the lines between phases, regions."""
+"""The report's sections on the steps' time: its phases, the stages, and regions."""
 
 from __future__ import annotations
 
@@ -7,25 +7,32 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from nbtrain.analysis.findings.phrases import name_line
-from nbtrain.analysis.summary import Summary
-from nbtrain.units import format_bytes, format_count, format_ms
+from nbtrain.analysis.findings.phrases import name_some
+from nbtrain.analysis.summary import Summary, final_loss, summarize_window
+from nbtrain.analysis.training import trained_models
+from nbtrain.units import MISSING, format_bytes, format_count, format_ms
 from nbtrain.views.report.blocks import Bar, Bars, Block, Cell, Code, Column, Grid, Part, Prose, Section
+from nbtrain.views.report.context import model_name
 from nbtrain.views.report.subject import Subject
-from nbtrain.views.report.wording import clip, format_share, joined, ratio
+from nbtrain.views.report.wording import (
+    clip,
+    format_large,
+    format_number,
+    format_share,
+    joined,
+    part_name,
+    ratio,
+)
 
-_GAPS, _REGIONS = 5, 40
+MAX_REGIONS, MAX_STAGES = 40, 20
 # The average step gets a bar of its own when it is this much slower than the typical one.
 _BURSTY = 1.15
 
 
 def phase_bar(phases: Mapping[str, float], longest: float | None, label: str = "") -> Bar:
-    whole = sum(phases.values())
-    parts = [
-        Part(phase, phase, ratio(ms, longest), format_ms(ms), format_share(ms, whole))
-        for phase, ms in phases.items()
-    ]
-    return Bar(parts, label, format_ms(whole))
+    """It gives times and no shares, since a report's shares of a phase are all of the wall time."""
+    parts = [Part(part_name(phase), phase, ratio(ms, longest), format_ms(ms)) for phase, ms in phases.items()]
+    return Bar(parts, label, format_ms(sum(phases.values())))
 
 
 def step(subject: Subject) -> Section | None:
@@ -33,17 +40,18 @@ def step(subject: Subject) -> Section | None:
     if summary.step_ms is None:
         untimed = Prose(f"None of the {format_count(summary.steps, 'step')} was timed.")
         return Section("Step time", [untimed]) if summary.steps else None
-    on_card = summary.host_step_ms is not None and subject.time_source != "host clock"
-    splits = {"On the GPU" if on_card else "Typical": summary.phases}
+    on_gpu = summary.host_step_ms is not None and subject.time_source != "host clock"
+    splits = {"On the GPU" if on_gpu else "Typical": summary.phases}
     if summary.mean_ms is not None and summary.mean_ms > _BURSTY * summary.step_ms:
-        splits["GPU, average" if on_card else "Average"] = summary.mean_phases
-    if on_card:
+        splits["GPU, average" if on_gpu else "Average"] = summary.mean_phases
+    if on_gpu:
         splits["On the host"] = summary.host_phases
     longest = max(sum(phases.values()) for phases in splits.values())
     bars = Bars([phase_bar(phases, longest, label) for label, phases in splits.items()])
     blocks: list[Block] = [bars, Prose(" ".join(_about_steps(summary)))]
     basis = f"{format_count(summary.steady_steps, 'steady step')}" if summary.steady_steps else ""
-    return Section("Step time", blocks, joined(subject.which, basis, subject.time_source))
+    mixed = "all stages together" if len(subject.stages) > 1 else ""
+    return Section("Step time", blocks, joined(subject.which, mixed, basis, subject.time_source))
 
 
 def _about_steps(summary: Summary) -> Iterator[str]:
@@ -56,74 +64,46 @@ def _about_steps(summary: Summary) -> Iterator[str]:
         yield "No step was steady, so these figures include warm-up or a deep dive's cost."
     apart = []
     if summary.steady_steps and summary.warmup_steps:
-        apart.append(f"{format_count(summary.warmup_steps, 'warm-up step')} ({format_ms(summary.warmup_ms)})")
-    if summary.totals.get("eval"):
-        apart.append(f"validation ({format_ms(summary.totals['eval'])})")
+        apart.append(format_count(summary.warmup_steps, "warm-up step"))
+    apart += [part_name(phase) for phase in ("eval", "checkpoint") if summary.breakdown.parts.get(phase)]
+    if any(item.kind == "passes" for item in summary.breakdown.of("other")):
+        apart.append("passes with no gradient")
     if summary.steady_steps and summary.instrumented_steps:
         apart.append(f"{format_count(summary.instrumented_steps, 'step')} slowed by a deep dive")
     if summary.untimed_steps:
         apart.append(f"{format_count(summary.untimed_steps, 'step')} with no timing")
     if apart:
-        yield f"Left out: {', '.join(apart)}."
+        yield f"The typical step leaves out {name_some(apart, 9)}."
     if summary.skipped_steps:
         yield f"The loss scaler skipped {format_count(summary.skipped_steps, 'update')}."
 
 
-def wall_time(subject: Subject) -> Section | None:
-    summary, wall = subject.summary, subject.state.get("wall_ms")
-    if not wall or summary.total_ms is None:
+def stages(subject: Subject) -> Section | None:
+    if len(subject.stages) < 2:
         return None
-    validation, warmup = summary.totals.get("eval", 0.0), summary.warmup_ms or 0.0
-    pieces = [
-        ("before the first step", "muted", subject.state.get("before_ms")),
-        ("warm-up", "overhead", warmup),
-        ("steps", "accent", summary.total_ms - validation - warmup),
-        ("validation", "eval", validation),
-        ("after the last step", "muted", subject.state.get("after_ms")),
-    ]
-    rest = wall - sum(ms or 0.0 for _, _, ms in pieces)
-    if rest > 0.001 * wall:
-        pieces.append(("not in a timed step", "other", rest))
-    parts = [
-        Part(label, colour, ratio(ms, wall - min(rest, 0)), format_ms(ms), format_share(ms, wall))
-        for label, colour, ms in pieces
-        if ms
-    ]
-    hint = joined(subject.which, *(f"{part.value} {part.label}" for part in parts))
-    return Section("Wall time", [Bars([Bar(parts, "", format_ms(wall))])], hint, folded=True, brief=True)
-
-
-def other_time(subject: Subject) -> Section | None:
-    gaps = subject.rank["gaps"].columns()
-    spent = np.nan_to_num(gaps["total_ms"])
-    # Gaps are not booked in the steps that a deep dive slowed.
-    steps = subject.rank["steps"].columns(("instrumented", "step_ms", "other_ms"))
-    plain = ~steps["instrumented"]
-    count, total_ms = int(plain.sum()), float(np.nansum(steps["step_ms"][plain]))
-    if not total_ms or not spent.sum() > 0:
-        return None
-    whole = max(float(np.nansum(steps["other_ms"][plain])), float(spent.sum()))
-    order = [index for index in np.argsort(-spent, kind="stable")[:_GAPS] if spent[index] >= 0.02 * whole]
-    rows: list[list[Cell]] = []
-    for index in order:
-        ends = [
-            Code(
-                clip(gaps[f"{end}_code"][index], 70),
-                prefix=_place(gaps[f"{end}_label"][index], gaps[f"{end}_line"][index]),
-            )
-            for end in ("from", "to")
-        ]
-        rows.append([*ends, format_ms(spent[index] / count), format_share(spent[index], total_ms)])
-    if (rest := whole - float(spent[order].sum())) >= 0.005 * whole:
-        rows.append(["elsewhere", "", format_ms(rest / count), format_share(rest, total_ms)])
-    columns = [Column("After", True), Column("Before", True), Column("A step"), Column("Share")]
-    hint = joined(subject.which, f"{format_share(whole, total_ms)} of all step time is between phases")
-    minor = whole < 0.1 * total_ms
-    return Section("Other time", [Grid(columns, rows)], hint, folded=minor, brief=minor)
-
-
-def _place(label: str, line: int) -> str:
-    return name_line(clip(label, 40), line) if label and line else clip(label, 40) or "unknown line"
+    summaries = [summarize_window(stage) for stage in subject.stages[:MAX_STAGES]]
+    numbers = [int(stage["stage"][0]) for stage in subject.stages[:MAX_STAGES]]
+    losses = (final_loss(stage) for stage in subject.stages[:MAX_STAGES])
+    models = (trained_models(subject.state, number) for number in numbers)
+    cells: dict[str, list[Cell]] = {
+        "Stage": [str(number) for number in numbers],
+        "Model": [model_name(each[0], unit="") if each else MISSING for each in models],
+        "Steps": [f"{each.steps:,}" for each in summaries],
+        "Time": [format_ms(each.breakdown.wall_ms) for each in summaries],
+        "Typical step": [format_ms(each.step_ms) for each in summaries],
+        "Samples/s": [format_large(each.samples_per_second) for each in summaries],
+        "Peak": [format_bytes(each.peak_bytes) for each in summaries],
+        "Final loss": [MISSING if loss is None else format_number(loss) for loss in losses],
+    }
+    shown = {title: column for title, column in cells.items() if any(cell != MISSING for cell in column)}
+    left = len(subject.stages) - len(summaries)
+    grid = Grid(
+        [Column(title, title == "Model") for title in shown],
+        list(zip(*shown.values(), strict=True)),
+        f"{left:,} more are in run.summary()." if left else "",
+    )
+    hint = f"{len(subject.stages):,} models were trained one after another"
+    return Section("Stages", [grid], joined(subject.which, hint))
 
 
 def regions(subject: Subject) -> Section | None:
@@ -132,14 +112,14 @@ def regions(subject: Subject) -> Section | None:
     if not count:
         return None
     spent = np.nan_to_num(table["total_ms"])
-    largest = np.argsort(-spent, kind="stable")[:_REGIONS].tolist()
+    largest = np.argsort(-spent, kind="stable")[:MAX_REGIONS].tolist()
     times = {"Total": "total_ms", "Self": "self_ms", "Median": "median_ms", "95%": "p95_ms"}
     if table["calls"].max() <= 1:
         del times["Median"], times["95%"]
     if subject.time_source != "host clock" and np.isfinite(table["host_ms"]).any():
         times["Host"] = "host_ms"
     peaks = bool(np.isfinite(table["peak_bytes"]).any())
-    wall = subject.state.get("wall_ms")
+    wall = subject.breakdown.wall_ms
     rows: list[list[Cell]] = [
         [
             Code(clip(name, 60), depth),

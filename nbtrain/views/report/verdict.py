@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings.phrases import name_ranks
+from nbtrain.analysis.findings.coverage import checks
+from nbtrain.analysis.findings.phrases import name_ranks, name_some
+from nbtrain.analysis.summary import joint_rate
 from nbtrain.record.model import RankRecord
 from nbtrain.record.state import ErrorInfo
 from nbtrain.units import format_bytes, format_count, format_ms
@@ -25,10 +27,18 @@ from nbtrain.views.report.blocks import (
     Section,
 )
 from nbtrain.views.report.subject import Subject
-from nbtrain.views.report.wording import clip, clip_lines, format_large, format_named, format_share, joined
+from nbtrain.views.report.wording import (
+    clip,
+    clip_lines,
+    format_large,
+    format_named,
+    format_share,
+    joined,
+    part_name,
+)
 
-_ERRORS, _HOLDERS, _FINDINGS, _NOTES = 3, 8, 12, 12
-_PLACES = 8
+MAX_ERRORS, MAX_HOLDERS, MAX_FINDINGS, MAX_NOTES = 3, 8, 12, 12
+MAX_PLACES = 8
 
 
 def ending(subject: Subject) -> Section | None:
@@ -42,9 +52,9 @@ def ending(subject: Subject) -> Section | None:
     # When one rank fails, its peers fail on their connection to it. The cause goes first.
     order = sorted(groups, key=lambda key: (key[0] != "failed", "connection" in key[2].lower()))
     blocks: list[Block] = []
-    for key in order[:_ERRORS]:
+    for key in order[:MAX_ERRORS]:
         blocks += _end_of(subject, groups[key])
-    if rest := sorted(rank.rank for key in order[_ERRORS:] for rank in groups[key]):
+    if rest := sorted(rank.rank for key in order[MAX_ERRORS:] for rank in groups[key]):
         blocks.append(Prose(f"Also not finished: {name_ranks(rest)}."))
     return Section("", blocks) if blocks else None
 
@@ -70,7 +80,7 @@ def _end_of(subject: Subject, ranks: list[RankRecord]) -> list[Block]:
     callout = Callout("critical", "out of memory", f"{who} ran out of memory{where}.", quoted=quoted)
     if finding := _about_the_crash(subject):
         callout = replace(_callout(finding), message=callout.message, quoted=quoted)
-    holders = sorted(error.get("holders", []), key=lambda holder: -holder.get("bytes", 0))[:_HOLDERS]
+    holders = sorted(error.get("holders", []), key=lambda holder: -holder.get("bytes", 0))[:MAX_HOLDERS]
     rows: list[list[Cell]] = [
         [
             Code(clip(each.get("name", ""))),
@@ -104,9 +114,9 @@ def _places(ranks: list[RankRecord], *, said: bool) -> list[Block]:
     # The odd one out comes first, since the others are most likely waiting for it.
     order = sorted(places, key=lambda place: (len(places[place]), place[0].endswith("comm")))
     rows: list[list[Cell]] = [
-        [name_ranks(places[place]), place[0], place[1], Code(place[2])] for place in order[:_PLACES]
+        [name_ranks(places[place]), place[0], place[1], Code(place[2])] for place in order[:MAX_PLACES]
     ]
-    more = f"{len(order) - _PLACES:,} more are in job.stacks()." if len(order) > _PLACES else ""
+    more = f"{len(order) - MAX_PLACES:,} more are in job.stacks()." if len(order) > MAX_PLACES else ""
     return [Grid([Column(title, True) for title in ("Rank", "When", "Where", "Code")], rows, more)]
 
 
@@ -121,25 +131,35 @@ def _about_the_crash(subject: Subject) -> Finding | None:
 def findings(subject: Subject) -> Section | None:
     shown = _about_the_crash(subject)
     found = [finding for finding in subject.findings if finding is not shown]
-    blocks: list[Block] = [_callout(finding) for finding in found[:_FINDINGS]]
-    if len(found) > _FINDINGS:
-        blocks.append(Prose(f"{len(found) - _FINDINGS} more are in run.findings."))
+    blocks: list[Block] = [_callout(finding) for finding in found[:MAX_FINDINGS]]
+    if len(found) > MAX_FINDINGS:
+        blocks.append(Prose(f"{len(found) - MAX_FINDINGS} more are in run.findings."))
     if not found and subject.record.status in ("finished", "running") and len(subject.rank["steps"]):
         summary = subject.summary
         if summary.steady_steps and summary.phases:
-            blocks.append(Callout("good", "", f"No problem found. {_largest_part(subject)}"))
+            message = f"No problem found. {_largest_part(subject)}"
+            blocks.append(Callout("good", "", message, _what_was_checked(subject)))
     return Section("", blocks) if blocks else None
 
 
 def _largest_part(subject: Subject) -> str:
-    summary, regions = subject.summary, subject.rank["regions"].columns()
-    phase = max(summary.phases, key=summary.phases.__getitem__)
-    spent, wall_ms = np.nan_to_num(regions["self_ms"]), subject.state.get("wall_ms")
+    breakdown, regions = subject.breakdown, subject.rank["regions"].columns()
+    if not breakdown.parts:
+        return ""
+    part = max(breakdown.parts, key=breakdown.parts.__getitem__)
+    name, ms, spent = f"part is {part_name(part)}", breakdown.parts[part], np.nan_to_num(regions["self_ms"])
     # "other" says nothing to someone who has given its parts names.
-    if phase == "other" and len(spent) and wall_ms and spent.max() >= 0.25 * wall_ms:
-        path = clip(regions["path"][spent.argmax()], 60)
-        return f"The largest region is {path}, at {format_share(spent.max(), wall_ms)}."
-    return f"The largest phase is {phase}, at {format_share(summary.phases[phase], summary.step_ms)}."
+    if part == "other" and len(spent) and breakdown.share(spent.max()) >= 0.25:
+        name, ms = f"region is {clip(regions['path'][spent.argmax()], 60)}", spent.max()
+    return f"The largest {name}, at {format_share(ms, breakdown.wall_ms)} of the wall time."
+
+
+def _what_was_checked(subject: Subject) -> str:
+    checked, unchecked = checks(subject.window, len(subject.ranks))
+    sentences = [f"Checked: {name_some(checked, len(checked))}."]
+    if unchecked:
+        sentences.append(f"Not checked: {name_some(unchecked, len(unchecked))}.")
+    return " ".join(sentences)
 
 
 def _callout(finding: Finding) -> Callout:
@@ -162,20 +182,29 @@ def _callout(finding: Finding) -> Callout:
 
 
 def figures(subject: Subject) -> Section | None:
-    summary, record = subject.summary, subject.record
+    summary, summaries = subject.summary, subject.summaries
     items = []
-    if record.wall_ms is not None:
+    if wall_ms := max((each.breakdown.wall_ms for each in summaries), default=0.0):
         steps = format_count(summary.steps, "step") if summary.steps else "no training step seen"
-        items.append(Figure("Wall time", format_ms(record.wall_ms), joined(steps, "host clock")))
+        items.append(Figure("Wall time", format_ms(wall_ms), joined(steps, "host clock")))
     if summary.step_ms is not None:
         detail = joined("median" if summary.steps > 1 else "", subject.time_source)
         items.append(Figure("Typical step", format_ms(summary.step_ms), detail))
-    rates = [each.samples_per_second for each in subject.summaries]
-    if rates and all(rates):
-        detail = f"{len(rates)} ranks together" if len(rates) > 1 else f"{summary.samples:,.0f} a step"
-        items.append(Figure("Samples a second", format_large(sum(filter(None, rates))), detail))
+    pace = f"an average step of {format_ms(summary.mean_ms)}"
+    if rate := joint_rate(each.samples_per_second for each in summaries):
+        detail = joined(f"{len(summaries)} ranks together" if len(summaries) > 1 else "", f"at {pace}")
+        items.append(Figure("Samples a second", format_large(rate), detail))
     elif summary.mean_ms:
-        items.append(Figure("Steps a second", format_large(1000 / summary.mean_ms), "on average"))
+        items.append(Figure("Steps a second", format_large(1000 / summary.mean_ms), f"at {pace}"))
+    if rate := joint_rate(each.tokens_per_second for each in summaries):
+        padding = summary.padding_share
+        detail = (
+            f"{summary.tokens:,.0f} a step" if len(summaries) == 1 else f"{len(summaries)} ranks together"
+        )
+        without = "" if padding is None else f"{format_share(padding)} of a batch is padding, not counted"
+        items.append(
+            Figure("Tokens a second", format_large(rate), joined(detail, without if padding else ""))
+        )
     if peaks := [each.peak_bytes for each in subject.summaries if each.peak_bytes is not None]:
         detail = joined(subject.memory_source, "largest rank" if len(peaks) > 1 else "")
         items.append(Figure("Peak memory", format_bytes(max(peaks)), detail))
@@ -196,6 +225,6 @@ def notes(subject: Subject) -> Section | None:
         lines.append(
             note if len(ranks) == len(subject.ranks) else f"{name_ranks(ranks).capitalize()}: {note}"
         )
-    if len(lines) > _NOTES:
-        lines[_NOTES:] = [f"And {len(lines) - _NOTES:,} more."]
+    if len(lines) > MAX_NOTES:
+        lines[MAX_NOTES:] = [f"And {len(lines) - MAX_NOTES:,} more."]
     return Section("Notes", [Prose(line) for line in lines]) if lines else None

@@ -12,6 +12,18 @@ from nbtrain.units import MISSING, format_bytes, format_ms
 _UNPRINTABLE = re.compile(
     "\x1b\\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_PART_NAMES = {
+    "setup": "set-up",
+    "warmup": "warm-up",
+    "eval": "validation",
+    "checkpoint": "checkpoints",
+    "teardown": "the end",
+}
+
+
+def part_name(part: str) -> str:
+    """A part of the breakdown, as a reader knows it."""
+    return _PART_NAMES.get(part, part)
 
 
 def printable(text: str) -> str:
@@ -52,8 +64,10 @@ def format_number(value: float) -> str:
     return f"{value:.4g}" if value == 0 or 1e-3 <= abs(value) < 1000 else f"{value:.2e}"
 
 
-def format_large(count: float) -> str:
+def format_large(count: float | None) -> str:
     """``format_large(11e6)`` is ``"11.0M"``."""
+    if count is None:
+        return MISSING
     for suffix, size in (("B", 1e9), ("M", 1e6)):
         if count >= size * 0.9995:
             return f"{count / size:.0f}{suffix}" if count >= 99.95 * size else f"{count / size:.1f}{suffix}"

@@ -1,0 +1,42 @@
+"""What the rules could check in a run, so that a clean verdict claims no more."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtrain.analysis.findings.costs import GROWTH_STEPS
+from nbtrain.analysis.findings.footprint import LEAK_STEPS
+from nbtrain.analysis.window import Window, split_stages
+
+
+def checks(window: Window, ranks: int) -> tuple[list[str], list[str]]:
+    """What was checked, and what could not be, each with its reason."""
+
+    def has(column: str) -> bool:
+        return not np.isnan(window[column]).all()
+
+    def lacks(column: str, steps: int = 0, needed: int = 0) -> str:
+        return "not measured" if not has(column) else f"fewer than {needed} steady steps" * (steps < needed)
+
+    longest_stage = max(stage.steady_count for stage in window.derive(split_stages))
+    sees_model = any(np.nansum(window[f"{phase}_ms"]) for phase in ("forward", "backward", "optimizer"))
+    reasons = {
+        "waits for data": "" if has("data_ms") else "no DataLoader",
+        "code between the phases": "" if sees_model else "no model was seen",
+        "validation": "",
+        "saves": lacks("checkpoint_ms"),
+        "set-up": "",
+        "slow steps": "",
+        "slowing down": lacks("step_ms", longest_stage, GROWTH_STEPS),
+        "memory growth": lacks("end_bytes", window.steady_count, LEAK_STEPS),
+        "the loss": lacks("loss"),
+        "gradients": lacks("grad_norm"),
+    }
+    if window.on_cuda:
+        reasons["the GPU's load"] = "" if np.isfinite(window.system["gpu_percent"]).any() else "not measured"
+    if ranks > 1:
+        reasons["the ranks' balance"] = ""
+    return (
+        [topic for topic, reason in reasons.items() if not reason],
+        [f"{topic} ({reason})" for topic, reason in reasons.items() if reason],
+    )
