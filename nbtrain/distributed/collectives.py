@@ -36,11 +36,11 @@ class _Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu")
 
 
-def wire_device(group: Group = None) -> torch.device:
+def backend_device(group: Group = None) -> torch.device:
     """Where a tensor must be for the group's backend to send it."""
     backend = str(dist.get_backend_config(group))
     if "nccl" in backend:
-        # A group started with `device_id=` refuses any other card, and does not make its own the current one.
+        # A group started with `device_id=` refuses any other GPU, and does not make its own the current one.
         bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
         return bound or torch.device("cuda", torch.cuda.current_device())
     return _CPU if "cpu" in backend else torch.device(backend.partition(":")[0])
@@ -50,20 +50,20 @@ def gather_objects(value: T, group: Group = None) -> list[T]:
     """Every rank's small picklable value, by rank: one collective, or two if a value exceeds 4 kB."""
     if not has_peers(group):
         return [value]
-    # torch's own always spends a collective on the sizes; here the size travels with the first attempt.
+    # `all_gather_object` always spends a collective on the sizes; here they go with the first attempt.
     payload = pickle.dumps(value)
     message = _SIZE.pack(len(payload)) + payload
-    room = _FIRST_ATTEMPT_BYTES
+    capacity = _FIRST_ATTEMPT_BYTES
     while True:
-        mine = torch.frombuffer(bytearray(message[:room].ljust(room, b"\0")), dtype=torch.uint8)
-        mine = mine.to(wire_device(group))
-        everyone = mine.new_empty((world_size(group), room))
-        dist.all_gather(list(everyone.unbind()), mine, group=group)
-        rows = [row.data for row in everyone.cpu().numpy()]
+        local = torch.frombuffer(bytearray(message[:capacity].ljust(capacity, b"\0")), dtype=torch.uint8)
+        local = local.to(backend_device(group))
+        gathered = local.new_empty((world_size(group), capacity))
+        dist.all_gather(list(gathered.unbind()), local, group=group)
+        rows = [row.data for row in gathered.cpu().numpy()]
         needed = _SIZE.size + max(_SIZE.unpack_from(row)[0] for row in rows)
-        if needed <= room:
+        if needed <= capacity:
             return [pickle.loads(row[_SIZE.size :]) for row in rows]
-        room = needed
+        capacity = needed
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 def barrier(group: Group = None) -> None:
     """Wait until every rank, or every member of `group`, has come this far."""
     if is_member(group) and has_peers(group):
-        wire = wire_device(group)
-        # Left to guess, NCCL picks the card by global rank.
-        dist.barrier(group=group, device_ids=[wire.index] if wire.type == "cuda" else None)
+        target = backend_device(group)
+        # Without `device_ids`, NCCL picks the GPU by global rank.
+        dist.barrier(group=group, device_ids=[target.index] if target.type == "cuda" else None)
 
 
 def broadcast(value: T, src: int = 0, group: Group = None) -> T:
@@ -95,10 +95,10 @@ def broadcast(value: T, src: int = 0, group: Group = None) -> T:
     source = src if group is None else dist.get_global_rank(group, src)
     dense = isinstance(value, Tensor) and value.layout == torch.strided
     box: list[Any] = [_Layout.of(value) if isinstance(value, Tensor) and dense else value]
-    dist.broadcast_object_list(box, src=source, group=group, device=wire_device(group))
+    dist.broadcast_object_list(box, src=source, group=group, device=backend_device(group))
     received = box[0]
     if isinstance(received, _Layout):
-        buffer = torch.empty(received.shape, dtype=received.dtype, device=wire_device(group))
+        buffer = torch.empty(received.shape, dtype=received.dtype, device=backend_device(group))
         if sending and isinstance(value, Tensor):
             buffer.copy_(value.detach())
         if buffer.numel():
@@ -131,11 +131,11 @@ def all_reduce_mean(value: Any, weight: float | Tensor = 1, group: Group = None)
             raise ArgumentTypeError(f"{key!r} is {type(item).__name__}; pass real numbers or real tensors")
     if weight.numel() != 1 if isinstance(weight, Tensor) else not 0 <= weight < math.inf:
         raise ArgumentError(f"weight={weight!r}; pass one finite number, 0 or more")
-    means = _reduced(value, weight, group) if has_peers(group) else _alone(value, weight)
+    means = _mean_over_ranks(value, weight, group) if has_peers(group) else _mean_without_peers(value, weight)
     return {key: _like(means[key], item) for key, item in value.items()}
 
 
-def _alone(values: Mapping[Any, Any], weight: float | Tensor) -> dict[Any, Any]:
+def _mean_without_peers(values: Mapping[Any, Any], weight: float | Tensor) -> dict[Any, Any]:
     def counted(item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item if weight > 0 else math.nan
@@ -146,14 +146,14 @@ def _alone(values: Mapping[Any, Any], weight: float | Tensor) -> dict[Any, Any]:
     return {key: counted(item) for key, item in values.items()}
 
 
-def _reduced(values: Mapping[Any, Any], weight: float | Tensor, group: Group) -> dict[Any, Tensor]:
-    wire = wire_device(group)
+def _mean_over_ranks(values: Mapping[Any, Any], weight: float | Tensor, group: Group) -> dict[Any, Tensor]:
+    target = backend_device(group)
 
     def flat(item: Any) -> Tensor:
         if isinstance(item, Tensor):
             # Two steps, because MPS has no float64.
-            return item.detach().to(wire).to(torch.float64).reshape(-1)
-        return torch.full((1,), float(item), dtype=torch.float64, device=wire)
+            return item.detach().to(target).to(torch.float64).reshape(-1)
+        return torch.full((1,), float(item), dtype=torch.float64, device=target)
 
     keys = sorted(values, key=str)
     parts = [flat(values[key]) for key in keys]
@@ -163,8 +163,8 @@ def _reduced(values: Mapping[Any, Any], weight: float | Tensor, group: Group) ->
     weighted = [torch.where(share > 0, part * share, 0.0) for part in parts]
     buffer = torch.cat([flat(signature), share, *weighted])
     dist.all_reduce(buffer, group=group)
-    if wire == _CPU or not all(isinstance(item, Tensor) for item in values.values()):
-        # Numbers need the host anyway; tensors alone stay on the card, unchecked, so that it is not stalled.
+    if target == _CPU or not all(isinstance(item, Tensor) for item in values.values()):
+        # Checking the keys needs a sync, so it is skipped when every value is a tensor on a GPU.
         buffer = buffer.cpu()
         if buffer[0].item() != signature * world_size(group):
             raise ArgumentError(
@@ -211,12 +211,12 @@ def _gathered(rows: Tensor, interleave: bool, group: Group) -> Tensor:
     ):
         found = ", ".join(f"rank {at}: {list(one.shape)} {one.dtype}" for at, one in enumerate(layouts))
         raise ArgumentError(f"gather needs one dtype, and shapes that differ only in length; got {found}")
-    wire = wire_device(group)
-    mine = torch.zeros(longest.shape, dtype=longest.dtype, device=wire)
+    target = backend_device(group)
+    local = torch.zeros(longest.shape, dtype=longest.dtype, device=target)
     if len(rows):
-        mine[: len(rows)] = rows
-    everyone = mine.new_empty((len(layouts), *mine.shape))
-    if mine.numel():
-        dist.all_gather([_bytes_of(part) for part in everyone], _bytes_of(mine), group=group)
-    real = torch.arange(len(mine), device=wire) < torch.tensor(lengths, device=wire)[:, None]
-    return everyone.transpose(0, 1)[real.T] if interleave else everyone[real]
+        local[: len(rows)] = rows
+    gathered = local.new_empty((len(layouts), *local.shape))
+    if local.numel():
+        dist.all_gather([_bytes_of(part) for part in gathered], _bytes_of(local), group=group)
+    real = torch.arange(len(local), device=target) < torch.tensor(lengths, device=target)[:, None]
+    return gathered.transpose(0, 1)[real.T] if interleave else gathered[real]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbtrain.distributed.collectives import wire_device
+from nbtrain.distributed.collectives import backend_device
 from nbtrain.distributed.placement import device
 from nbtrain.distributed.ranks import Group, has_peers, is_initialized, launched, rank, world_size
 from nbtrain.errors import ArgumentError
@@ -31,7 +31,7 @@ def init(backend: str | None = None, timeout: float | timedelta = 600.0) -> torc
         raise ArgumentError(f"timeout={timeout!r}; pass a positive number of seconds")
     own = device()
     if is_initialized():
-        return _adopted(own)
+        return _device_for_existing_group(own)
     if not launched():
         return own
     if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
@@ -45,7 +45,7 @@ def init(backend: str | None = None, timeout: float | timedelta = 600.0) -> torc
     if rank() >= world_size():
         raise ArgumentError(f"the environment says rank {rank()} of {world_size()}; set WORLD_SIZE and RANK")
     if own.type == "cuda":
-        # First, or every rank would make a context on card 0.
+        # First, or every rank would make a context on GPU 0.
         torch.cuda.set_device(own)
     backend = backend or ("nccl" if own.type == "cuda" else "gloo")
     if "nccl" in backend.lower():
@@ -55,12 +55,12 @@ def init(backend: str | None = None, timeout: float | timedelta = 600.0) -> torc
     return own
 
 
-def _adopted(own: torch.device) -> torch.device:
-    """The device under a group that is running. Its starter may have left every rank on card 0."""
+def _device_for_existing_group(own: torch.device) -> torch.device:
+    """The device to use when a group exists already. Whoever started it may have left every rank on GPU 0."""
     if own.type != "cuda" or "nccl" not in str(dist.get_backend_config()):
         return own
-    wire = wire_device()
-    chosen = wire if wire.index else own
+    target = backend_device()
+    chosen = target if target.index else own
     torch.cuda.set_device(chosen)
     return chosen
 

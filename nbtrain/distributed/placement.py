@@ -16,7 +16,7 @@ DEVICE_VARIABLE = "NBTRAIN_DEVICE"
 
 
 def device(index: int | None = None) -> torch.device:
-    """This rank's device: the CUDA card of its local rank, or card `index`; else MPS; else the CPU.
+    """This rank's device: the GPU of its local rank, or GPU `index`; else MPS; else the CPU.
 
     It does not start CUDA.
 
@@ -25,16 +25,16 @@ def device(index: int | None = None) -> torch.device:
     if index is None and (chosen := os.environ.get(DEVICE_VARIABLE)):
         return torch.device(chosen)
     # Unlike `is_available()`, this asks NVML, and so leaves the process able to fork.
-    cards = torch.cuda.device_count()
-    if not cards:
+    gpus = torch.cuda.device_count()
+    if not gpus:
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     if index is None:
-        # Schedulers often show each process only its own card, which is then card 0 on every rank.
-        index = local_rank() % cards
-    elif not 0 <= index < cards:
+        # Schedulers often show each process only its own GPU, which is then GPU 0 on every rank.
+        index = local_rank() % gpus
+    elif not 0 <= index < gpus:
         raise ArgumentError(
-            f"index={index}, but this process sees {format_count(cards, 'GPU')}; "
-            f"pass 0 to {cards - 1}, or no index for this rank's own card"
+            f"index={index}, but this process sees {format_count(gpus, 'GPU')}; "
+            f"pass 0 to {gpus - 1}, or no index for this rank's own GPU"
         )
     return torch.device("cuda", index)
 

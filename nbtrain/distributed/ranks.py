@@ -44,7 +44,7 @@ def _number(variable: str) -> int | None:
 
 
 def _launchers() -> list[_Launcher]:
-    """Those that gave this process a rank, the one in charge first."""
+    """The launchers that gave this process a rank, in order of precedence."""
     # A batch script inherits the whole allocation's task count, yet is one process until `srun` makes a step.
     in_batch_script = os.environ.get("SLURM_JOB_ID") and not os.environ.get("SLURM_STEP_ID")
     known = (_TORCHRUN, _OPEN_MPI, _JSM) if in_batch_script else (_TORCHRUN, _SLURM, _OPEN_MPI, _JSM)
@@ -69,7 +69,7 @@ def is_member(group: Group) -> bool:
 
 
 def require_member(group: Group) -> None:
-    """torch answers -1 or does nothing for a rank outside the group, which would pass for a result."""
+    """torch answers -1 or does nothing for a rank outside the group, which would look like a result."""
     if not is_member(group):
         raise ArgumentError(f"rank {rank()} is not in this group; make the call only on the group's ranks")
 
@@ -95,7 +95,7 @@ def world_size(group: Group = None) -> int:
 
 
 def has_peers(group: Group = None) -> bool:
-    """Whether a collective has anyone to talk to. Launched ranks that cannot talk get a warning."""
+    """Whether the group has other ranks. Warns if ranks were launched and no group was started."""
     size = world_size(group)
     if size > 1 and not is_initialized():
         warnings.warn(

@@ -17,13 +17,14 @@ import torch
 from nbtrain.distributed.placement import device
 from nbtrain.errors import ArgumentError
 from nbtrain.jobs.pickling import in_place
-from nbtrain.jobs.pickling.diagnosis import ShippingError, global_names
+from nbtrain.jobs.pickling.diagnosis import ShippingError, global_names, refers_to
 from nbtrain.jobs.pulling import Pull
 from nbtrain.jobs.tasks import Answer, Task
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _BUILT_INS = ("open", "exit", "quit")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -33,7 +34,7 @@ class Cell(Task):
     last: types.CodeType | None  # the final expression
     variables: dict[str, Any]
     submodules: list[str]
-    # Sent if they can be: the cell may well assign them before it reads them.
+    # Variables that the cell may assign before it reads them. They are left out if they cannot be pickled.
     doubtful: set[str] = field(default_factory=set)
     assigned: list[str] = field(default_factory=list)
 
@@ -68,11 +69,14 @@ class Cell(Task):
             # The last expression may be there by accident, so this does not fail the job.
             super().send_back(Answer(notes=[f"{error}."]), target, received)
 
-    def what_stays(self) -> list[str]:
-        """A note on what the notebook will not see, if there is any."""
-        models = [name for name, value in self.variables.items() if isinstance(value, torch.nn.Module)]
-        updated = {id(obj) for obj, _ in in_place.mutable_parts(map(self.variables.get, self.pull.names))}
-        models = [name for name in models if id(self.variables[name]) not in updated]
+    def unpulled_note(self) -> list[str]:
+        """A note on the cell's assignments that will not reach the notebook, if there are any."""
+        updated = {id(obj) for obj in in_place.reachable(map(self.variables.get, self.pull.names))}
+        models = [
+            name
+            for name, value in self.variables.items()
+            if isinstance(value, torch.nn.Module) and updated.isdisjoint(map(id, value.parameters()))
+        ]
         names = [name for name in dict.fromkeys([*models, *self.assigned]) if name not in self.pull.names]
         if not names:
             return []
@@ -88,25 +92,30 @@ class Cell(Task):
 
 def cell_task(tree: ast.Module, filename: str, namespace: Mapping[str, Any], pull: Sequence[str]) -> Cell:
     """Compile a cell whose lines are in `linecache` under `filename`."""
-    flow = _Flow()
-    flow.block(tree.body, set())
+    names = _NameAnalysis()
+    names.block(tree.body, set())
     last = None
     if tree.body and isinstance(final := tree.body[-1], ast.Expr):
         last = compile(ast.Expression(final.value), filename, "eval", dont_inherit=True)
         tree = ast.Module(tree.body[:-1], [])
     body = compile(tree, filename, "exec", dont_inherit=True)
     codes = [body] if last is None else [body, last]
-    read = set().union(*map(global_names, codes)) | flow.deleted
+    read = set().union(*map(global_names, codes)) | names.deleted
     if "get_ipython" in read:
         raise ArgumentError("ranks have no IPython; move magics and ! commands to a cell of their own")
     for name in pull:
-        if name not in namespace and name not in flow.stored and name not in _attributes(codes):
+        if name not in namespace and name not in names.stored and name not in _attributes(codes):
             raise ArgumentError(f"--pull {name}: neither the cell nor the notebook assigns `{name}`")
-    needed = (read & flow.needed) | (set(pull) - flow.stored)
-    doubtful = ((read & (flow.doubtful | flow.deferred)) | set(pull) - flow.surely) - needed
-    needed |= doubtful - flow.stored
+    needed = (read & names.needed) | (set(pull) - names.stored)
+    doubtful = ((read & (names.doubtful | names.deferred)) | set(pull) - names.surely) - needed
+    needed |= doubtful - names.stored
     wanted = sorted(name for name in needed | doubtful if name in namespace and not name.startswith("__"))
     variables = {name: namespace[name] for name in wanted if not _is_ipython_builtin(name, namespace[name])}
+    for name in pull:
+        # In `model = train()`, the function may well return the notebook's own `model`.
+        value = namespace.get(name)
+        if name not in variables and isinstance(value, _TRAINED) and refers_to(variables, value):
+            variables[name] = value
     submodules = _submodules(variables.values(), _attributes(codes))
     return Cell(
         body,
@@ -114,7 +123,7 @@ def cell_task(tree: ast.Module, filename: str, namespace: Mapping[str, Any], pul
         variables,
         submodules,
         doubtful - needed,
-        list(flow.assigned),
+        list(names.assigned),
         pull=Pull(list(dict.fromkeys(pull))),
     )
 
@@ -153,7 +162,7 @@ def _attributes(codes: Iterable[Any]) -> set[str]:
 
 
 def _submodules(values: Iterable[Any], attributes: set[str]) -> list[str]:
-    """Those that an earlier cell imported, as in `import sklearn.metrics`, and this one goes through."""
+    """Submodules that this cell uses and an earlier one imported, as in `import sklearn.metrics`."""
     pending = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
     found: list[str] = []
     while pending:
@@ -164,7 +173,7 @@ def _submodules(values: Iterable[Any], attributes: set[str]) -> list[str]:
     return found
 
 
-class _Flow:
+class _NameAnalysis:
     """Follows a cell's statements to tell the names that it reads from those that it assigns first.
 
     After ``with open(path) as f`` in an earlier cell, the same line in this one must not try to ship `f`.

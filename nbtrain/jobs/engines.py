@@ -20,7 +20,7 @@ from nbtrain.record.files import PathLike, as_path
 
 
 class Engine:
-    """The local one, which the others vary. An engine starts one job."""
+    """The local engine, and the base of the others. An instance starts one job."""
 
     nodes = 1
     on_this_machine = True  # its devices can be checked before the launch
@@ -36,32 +36,32 @@ class Engine:
         folder.write_spec(spec)
         self._server.submit(folder, variables.without_launcher(os.environ))
 
-    def has_wound_up(self, folder: JobFolder) -> bool:
-        """Asked once every rank has ended."""
+    def has_shut_down(self, folder: JobFolder) -> bool:
+        """Whether the engine has ended too. Called once every rank has."""
         return True
 
-    def gone(self, folder: JobFolder) -> str | None:
-        """If it has ended, and so will start or report no more ranks: what is known about why."""
+    def exit_reason(self, folder: JobFolder) -> str | None:
+        """Why the engine has ended and will report no more ranks; None while it runs."""
         if self._server.alive:
             return None
         code = self._server.process.returncode
-        return f"the supervising process ended with code {code}\n{self._server.last_words()}"
+        return f"the supervising process ended with code {code}\n{self._server.error_output()}"
 
-    def withdraw(self, folder: JobFolder) -> bool:
+    def cancel_if_queued(self, folder: JobFolder) -> bool:
         """Make sure that the job never starts. False if it is too late for that."""
         return folder.claim()
 
-    def abandon(self) -> None:
+    def force_cancel(self) -> None:
         """The last resort for a job that does not answer a request to stop."""
 
 
 class Torchrun(Engine):
-    _OURS = ("nproc_per_node", "max_restarts", "module", "no_python", "run_path")
+    _RESERVED_OPTIONS = ("nproc_per_node", "max_restarts", "module", "no_python", "run_path")
 
     def __init__(self, options: dict[str, Any], save: PathLike | None) -> None:
         self.nodes = _count(options, "nnodes")
         self.parent = _shared_folder(options, save, needed=self.nodes > 1)
-        if taken := [name for name in self._OURS if options.pop(name, None)]:
+        if taken := [name for name in self._RESERVED_OPTIONS if options.pop(name, None)]:
             raise ArgumentError(
                 f"engine option {taken[0]!r} cannot be used: spawn's nprocs is the number of ranks on each "
                 "machine, and a job runs its function once; leave it out"
@@ -110,12 +110,12 @@ class Torchrun(Engine):
             str(folder.path),
         ]
 
-    def has_wound_up(self, folder: JobFolder) -> bool:
-        return self.gone(folder) is not None
+    def has_shut_down(self, folder: JobFolder) -> bool:
+        return self.exit_reason(folder) is not None
 
-    def gone(self, folder: JobFolder) -> str | None:
+    def exit_reason(self, folder: JobFolder) -> str | None:
         if (ended := folder.exit("agent")) is None:
-            return super().gone(folder)
+            return super().exit_reason(folder)
         how = ended.get("problem") or f"ended with code {ended.get('code')}"
         return f"torchrun {how}\n{LogReader(folder.log('agent')).read()[-3000:]}"
 
@@ -151,8 +151,8 @@ class Slurm(Engine):
         defaults: dict[str, Any] = {"name": "nbtrain", "timeout_min": 60}
         if spec.timeout is not None:
             defaults["timeout_min"] = int(spec.timeout / 60) + 2
-        asks_for_cards = any("gpus" in name or "gres" in name for name in self._options)
-        if self._cluster == "slurm" and spec.device != "cpu" and not asks_for_cards:
+        asks_for_gpus = any("gpus" in name or "gres" in name for name in self._options)
+        if self._cluster == "slurm" and spec.device != "cpu" and not asks_for_gpus:
             defaults["gpus_per_node"] = spec.nprocs if spec.device in (None, "cuda") else 1
         try:
             self._executor.update_parameters(
@@ -163,20 +163,20 @@ class Slurm(Engine):
         folder.write_spec(spec)
         self._job = self._executor.submit(node_agent.under_submitit, str(folder.path))
 
-    def gone(self, folder: JobFolder) -> str | None:
+    def exit_reason(self, folder: JobFolder) -> str | None:
         # `done` is true once the first task has a result; the state is that of the whole job.
         state = str(self._job.state)
         if not state.startswith(_SLURM_ENDS):
             return None
         return f"Slurm job {self._job.job_id} ended as {state}\n{(self._job.stderr() or '')[-3000:]}"
 
-    def withdraw(self, folder: JobFolder) -> bool:
+    def cancel_if_queued(self, folder: JobFolder) -> bool:
         if folder.has("address"):
             return False
-        self.abandon()
+        self.force_cancel()
         return True
 
-    def abandon(self) -> None:
+    def force_cancel(self) -> None:
         self._job.cancel(check=False)
 
 

@@ -1,4 +1,4 @@
-"""A task on its processes, from packing it to reading what came of it. Jobs and sweeps both build on this."""
+"""One launch of a task, from pickling it to reading its results. Jobs, sweeps and tuning build on this."""
 
 from __future__ import annotations
 
@@ -95,9 +95,9 @@ class Execution:
         folder = self.folder
         while self._waiting_for < len(self.ranks) and folder.has(f"{self._waiting_for}.exit"):
             self._waiting_for += 1
-        if self._waiting_for == len(self.ranks) and self.engine.has_wound_up(folder):
+        if self._waiting_for == len(self.ranks) and self.engine.has_shut_down(folder):
             return True
-        if self._engine_error is None and (error := self.engine.gone(folder)) is not None:
+        if self._engine_error is None and (error := self.engine.exit_reason(folder)) is not None:
             self._engine_error = error
             folder.request_stop("failure")
             self._give_up_at = min(self._give_up_at, time.monotonic() + _SETTLE_S)
@@ -119,11 +119,11 @@ class Execution:
             return
         self._stopped = self._stopped or not self.folder.stop_reasons()
         self.folder.request_stop("stop")
-        self._give_up_at = 0 if self.engine.withdraw(self.folder) else time.monotonic() + _STOP_S
+        self._give_up_at = 0 if self.engine.cancel_if_queued(self.folder) else time.monotonic() + _STOP_S
         while not self.is_over():
             time.sleep(0.01)
         if any(map(self.is_running, self.ranks)):
-            self.engine.abandon()
+            self.engine.force_cancel()
 
     def ask_for_stacks(self) -> None:
         with suppress(OSError):
@@ -142,7 +142,7 @@ class Execution:
                 rank for rank in self.ranks if self.is_running(rank) and self.folder.has(f"{rank}.stacks")
             )
             dumps = [self.folder.dump(rank) for rank in ready]
-            # A dump has no last line, so it is whole when it has stopped growing.
+            # A dump has no end marker, so it is complete when it has stopped growing.
             if all(dumps) and dumps == before:
                 break
             before = dumps

@@ -29,7 +29,7 @@ class Spec:
     init_group: bool = True
     alone: bool = False  # a plain process, with no launcher's variables
     timeout: float | None = None
-    launch: str | None = None  # the run's folder; None for no profile
+    launch: str | None = None  # the saved run's folder; None for no profile
     seed: int = 0
     cwd: str = "."
     path: list[str] = field(default_factory=list)
@@ -105,7 +105,7 @@ class JobFolder:
         return Spec(**json.loads((self.path / "spec").read_bytes()))
 
     def claim(self) -> bool:
-        """True for the first caller only: the supervisor that starts it, or a launcher that gives up."""
+        """True for the first caller only: the supervisor starting the job, or a launcher cancelling it."""
         try:
             (self.path / "claim").touch(exist_ok=False)
         except OSError:

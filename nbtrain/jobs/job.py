@@ -1,4 +1,4 @@
-"""A job as its user holds it: results, logs, one run for all ranks, and the error that names a rank."""
+"""`Job`, the handle that `spawn` returns, with its errors and the list of running jobs."""
 
 from __future__ import annotations
 
@@ -185,7 +185,7 @@ class Job:
                     self._execution.stop()
                     self._conclude()
             finally:
-                # After a second interrupt the supervisor still ends the ranks; this clears up behind them.
+                # If this was interrupted, the supervisor still ends the ranks, and the report comes later.
                 self._follow_in_background()
 
     def __repr__(self) -> str:
@@ -211,7 +211,7 @@ class Job:
             return True
 
     def _locate_ranks(self, newly_stalled: bool) -> str:
-        """Where the ranks of a stalled job are. It never waits for them: their answer comes a call later."""
+        """Where the ranks of a stalled job are. It does not block: their stacks are read by a later call."""
         if newly_stalled:
             self._execution.ask_for_stacks()
             self._asked_at, self._where = time.monotonic(), ""
@@ -242,7 +242,7 @@ class Job:
         # There may be no report, and the notebook's untrained model would pass for the pulled one.
         messages = [f"nbtrain: {problem}" for problem in dict.fromkeys(problems)]
         if conclusion.failure is not None and self._background and not self._waiters:
-            # No call is there to raise it.
+            # Nobody is in `wait`, which would raise it.
             messages.insert(0, describe_failure(conclusion.failure, conclusion.logs))
         if messages:
             self._following.attempt("Showing messages", lambda: self._echo.add_message("\n".join(messages)))

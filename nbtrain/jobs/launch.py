@@ -32,8 +32,8 @@ from nbtrain.views.live.view import check_live
 if TYPE_CHECKING:
     from nbtrain.views.live.view import Live
 
-# Of a card's memory. Above this, what the notebook holds is worth a warning.
-_CROWDED = 0.1
+# Warn when the notebook holds more than this share of a GPU's memory.
+MAX_RESERVED_SHARE = 0.1
 
 
 def spawn(
@@ -56,7 +56,7 @@ def spawn(
     """Run ``fn(*args, **kwargs)`` on `nprocs` processes that form a process group, and profile each.
 
     `fn` may use anything that the notebook has defined. `nprocs` defaults to the visible GPUs. `device` is
-    "cuda" for a card per rank, "cuda:0" to share one, or "cpu". With ``wait=False`` the job trains while the
+    "cuda" for a GPU per rank, "cuda:0" to share one, or "cpu". With ``wait=False`` the job trains while the
     notebook stays usable. `profile` holds options for `nbtrain.profile`. A failure raises `RankError`.
 
     def train():
@@ -100,7 +100,7 @@ def start_job(
     namespace: dict[str, Any] | None = None,
     notes: Sequence[str] = (),
 ) -> Job:
-    """With `wait`, the caller must wait for the job. Variables that rank 0 sends back go into `namespace`."""
+    """With `wait`, the caller must wait for the job. Pulled variables go into `namespace`."""
     check_live(live)
     task.options = _profile_options(profile)
     chosen, place = choose_engine(engine, save), placement.device_name(device)
@@ -204,7 +204,7 @@ def _check_backend(backend: str | None, device: str | None, nprocs: int, *, here
     # A backend may be given for each kind of device: "cpu:gloo,cuda:nccl".
     names = [part.rpartition(":")[2].lower() for part in str(backend).split(",")]
     if "nccl" in names and (device in ("cpu", "mps") or (device not in (None, "cuda") and nprocs > 1)):
-        raise ArgumentError(f'backend={backend!r} needs a card per rank, not device="{device}"; pass "gloo"')
+        raise ArgumentError(f'backend={backend!r} needs a GPU per rank, not device="{device}"; pass "gloo"')
     if here and not all(
         name in dist.Backend.backend_list and dist.is_backend_available(name) for name in names
     ):
@@ -227,20 +227,22 @@ def _profile_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
             raise ArgumentError(
                 f"profile has {name!r}, which is not an option; choose from {', '.join(known)}"
             )
-    # A bad value is better met here than on every rank.
+    # A bad value should raise here, and not on every rank.
     profile(**(options or {}))
     return dict(options or {})
 
 
 def crowded_cards() -> list[str]:
-    """Warn of cards on which this process holds memory that the ranks will miss."""
+    """Warn of GPUs on which this process holds memory that the ranks cannot use."""
     notes = []
-    for card in range(torch.cuda.device_count() if cuda_started() else 0):
-        held = torch.cuda.memory_reserved(card)
-        if held and held > _CROWDED * (total := torch.cuda.get_device_properties(card).total_memory):
+    for index in range(torch.cuda.device_count() if cuda_started() else 0):
+        held = torch.cuda.memory_reserved(index)
+        if held and held > MAX_RESERVED_SHARE * (
+            total := torch.cuda.get_device_properties(index).total_memory
+        ):
             notes.append(
-                f"This process holds {format_bytes(held)} of the {format_bytes(total)} on cuda:{card}, which "
-                "the ranks cannot use. %gpumem shows what holds it, and %gpufree releases what it can."
+                f"This process holds {format_bytes(held)} of the {format_bytes(total)} on cuda:{index}, "
+                "which the ranks cannot use. %gpumem shows what holds it, and %gpufree releases what it can."
             )
             warnings.warn(f"nbtrain: {notes[-1]}", NbtrainWarning, stacklevel=4)
     return notes

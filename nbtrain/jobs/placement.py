@@ -8,15 +8,15 @@ from nbtrain.errors import ArgumentError
 from nbtrain.units import format_count
 
 
-def _visible(cards: int) -> str:
-    return f"{format_count(cards, 'GPU')} {'is' if cards == 1 else 'are'} visible"
+def _visible(gpus: int) -> str:
+    return f"{format_count(gpus, 'GPU')} {'is' if gpus == 1 else 'are'} visible"
 
 
 def device_name(device: object) -> str | None:
-    """`device` as "cpu", "mps", "cuda" for a card per rank, or "cuda:1" for that card; None stays."""
+    """`device` as "cpu", "mps", "cuda" for a GPU per rank, or "cuda:1" for that GPU; None stays."""
     if device is None:
         return None
-    forms = 'pass "cuda" for a card per rank, "cuda:0" to share one, "cpu" or "mps"'
+    forms = 'pass "cuda" for a GPU per rank, "cuda:0" to share one, "cpu" or "mps"'
     if isinstance(device, int) and not isinstance(device, bool):
         device = f"cuda:{device}"
     try:
@@ -38,19 +38,19 @@ def own_device(device: str | None, nprocs: int, local_rank: int) -> torch.device
         raise ArgumentError('device="mps", but MPS is not available; pass device="cpu"')
     if device in ("cpu", "mps"):
         return torch.device(device)
-    cards = torch.cuda.device_count()
-    if not cards:
+    gpus = torch.cuda.device_count()
+    if not gpus:
         if device is None:
             return torch.device("cpu")
         raise ArgumentError(f'device="{device}", but no GPU is visible; pass device="cpu"')
     if device not in (None, "cuda"):
         chosen = torch.device(device)
-        if chosen.index >= cards:
-            raise ArgumentError(f'device="{device}", but {_visible(cards)}; pass "cuda:0" or "cpu"')
+        if chosen.index >= gpus:
+            raise ArgumentError(f'device="{device}", but {_visible(gpus)}; pass "cuda:0" or "cpu"')
         return chosen
-    if nprocs > cards:
+    if nprocs > gpus:
         raise ArgumentError(
-            f"nprocs={nprocs}, but {_visible(cards)}; pass nprocs={cards}, "
-            'device="cuda:0" to share a card, or device="cpu"'
+            f"nprocs={nprocs}, but {_visible(gpus)}; pass nprocs={gpus}, "
+            'device="cuda:0" to share a GPU, or device="cpu"'
         )
     return torch.device("cuda", local_rank)

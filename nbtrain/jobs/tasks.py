@@ -28,7 +28,7 @@ class Task:
     pull: Pull = field(default_factory=Pull)
 
     def names(self) -> dict[str, Any]:
-        """Its parts as the user would name them."""
+        """The task's parts by the user's own names, for error messages."""
         raise NotImplementedError
 
     def run(self, rank: int) -> Answer:

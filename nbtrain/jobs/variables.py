@@ -1,4 +1,4 @@
-"""The environment variables that tell a rank, and the libraries in it, where it stands."""
+"""The environment variables that give a rank, and the libraries in it, its rank and its peers' address."""
 
 from __future__ import annotations
 

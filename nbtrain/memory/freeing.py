@@ -16,7 +16,7 @@ from nbtrain.errors import ArgumentError
 from nbtrain.memory import roots
 from nbtrain.memory.gc_pause import gc_paused
 from nbtrain.memory.holding import claim_variables
-from nbtrain.memory.reach import Claim, StorageInfo, Walk
+from nbtrain.memory.reach import Claim, StorageInfo, StorageWalker
 from nbtrain.memory.status import MemoryStatus, memory_status
 from nbtrain.units import format_bytes, format_count
 
@@ -87,28 +87,28 @@ def free_in(shell: Any) -> Freed:
 
 def _drop(shell: Any) -> tuple[tuple[str, ...], list[StorageInfo]]:
     """The names dropped, and the host's storages that may go. Its own references end with this call."""
-    walk = Walk(roots.barriers(shell))
-    claim_variables(walk, roots.variables(roots.main_namespace(shell), shell).items())
+    walker = StorageWalker(roots.barriers(shell))
+    claim_variables(walker, roots.variables(roots.main_namespace(shell), shell).items())
     dropped: list[str] = []
     releasing: list[Claim] = []
     for name, value in roots.outputs(shell).items():
-        claim = walk.claim(name, value)
+        claim = walker.claim(name, value)
         # An output whose tensors a variable holds anyway stays: dropping it would free nothing.
         if claim.storages or any(owner in releasing for owner in claim.shares):
             releasing.append(claim)
             dropped.append(name)
             roots.drop_output(shell, value)
     if errors := roots.last_errors(shell):
-        releasing.append(walk.claim("the last traceback", errors))
+        releasing.append(walker.claim("the last traceback", errors))
         dropped.insert(0, "the last traceback")
     for cell, error in roots.earlier_errors(shell):
-        releasing.append(walk.claim(cell, error))
+        releasing.append(walker.claim(cell, error))
         if releasing[-1].storages:
             dropped.append(f"the traceback of {cell}")
     roots.drop_last_error(shell)
     # Other garbage has no name, and what it holds is freed too.
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-    releasing.append(walk.claim("garbage", tensors))
+    releasing.append(walker.claim("garbage", tensors))
     return tuple(dropped), [held for claim in releasing for held in claim.storages if held.device == "cpu"]
 
 

@@ -12,7 +12,7 @@ import torch
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.memory import roots
 from nbtrain.memory.gc_pause import gc_paused
-from nbtrain.memory.reach import Claim, Walk
+from nbtrain.memory.reach import Claim, StorageWalker
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,24 +56,24 @@ def find_holders(
     shell: Any, namespace: Mapping[str, Any] | None = None, device: str | int | torch.device | None = None
 ) -> list[dict[str, Any]]:
     wanted = None if device is None else _device_name(device)
-    walk = Walk([*roots.barriers(shell), namespace])
+    walker = StorageWalker([*roots.barriers(shell), namespace])
     variables = roots.variables(roots.main_namespace(shell) if namespace is None else namespace, shell)
-    claims = claim_variables(walk, variables.items())
+    claims = claim_variables(walker, variables.items())
     if namespace is None:
-        claims += [("output", walk.claim(name, value)) for name, value in roots.outputs(shell).items()]
-        claims += [("traceback", claim) for claim in _claim_errors(walk, shell)]
+        claims += [("output", walker.claim(name, value)) for name, value in roots.outputs(shell).items()]
+        claims += [("traceback", claim) for claim in _claim_errors(walker, shell)]
     return [row for row in _rows(claims) if wanted in (None, row["device"], row["device"].partition(":")[0])]
 
 
-def _claim_errors(walk: Walk, shell: Any) -> list[Claim]:
+def _claim_errors(walker: StorageWalker, shell: Any) -> list[Claim]:
     errors = [("", error) for error in roots.last_errors(shell)] + roots.earlier_errors(shell)
     # The frames' variables are named one by one, and not after whatever refers to the error.
-    walk.exclude(each.__traceback__ for _, error in errors for each in roots.error_chain(error))
+    walker.exclude(each.__traceback__ for _, error in errors for each in roots.error_chain(error))
     claims = []
     for cell, error in errors:
         variables = [(f"{name}, {cell}" if cell else name, v) for name, v in roots.error_variables(error)]
-        claims += [claim for _, claim in claim_variables(walk, variables)]
-        claims.append(walk.claim(f"the error of {cell}" if cell else "the last error", error))
+        claims += [claim for _, claim in claim_variables(walker, variables)]
+        claims.append(walker.claim(f"the error of {cell}" if cell else "the last error", error))
     return claims
 
 
@@ -95,12 +95,12 @@ def largest_holders(error: BaseException, limit: int = 8) -> list[dict[str, Any]
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "<module>" and not any(frame.f_globals is known for known in namespaces):
             namespaces.append(frame.f_globals)
-    walk = Walk([*roots.barriers(shell), *namespaces, *roots.error_chain(error)])
+    walker = StorageWalker([*roots.barriers(shell), *namespaces, *roots.error_chain(error)])
     named = [item for namespace in namespaces for item in roots.variables(namespace, shell).items()]
-    claims = claim_variables(walk, named) + claim_variables(walk, roots.error_variables(error))
-    claims += [("output", walk.claim(name, value)) for name, value in roots.outputs(shell).items()]
+    claims = claim_variables(walker, named) + claim_variables(walker, roots.error_variables(error))
+    claims += [("output", walker.claim(name, value)) for name, value in roots.outputs(shell).items()]
     for earlier in [*roots.last_errors(shell), *(each for _, each in roots.earlier_errors(shell))]:
-        claims.append(("traceback", walk.claim("an earlier error's traceback", earlier)))
+        claims.append(("traceback", walker.claim("an earlier error's traceback", earlier)))
     rows = _rows(claims)
     if isinstance(error, torch.OutOfMemoryError):
         # A large dataset on the host is not why the GPU is full.
@@ -108,12 +108,14 @@ def largest_holders(error: BaseException, limit: int = 8) -> list[dict[str, Any]
     return [{column: row[column] for column in COLUMNS[:4]} for row in rows[:limit]]
 
 
-def claim_variables(walk: Walk, variables: Iterable[tuple[str, object]]) -> list[tuple[str, Claim]]:
+def claim_variables(
+    walker: StorageWalker, variables: Iterable[tuple[str, object]]
+) -> list[tuple[str, Claim]]:
     """Each variable's kind and claim."""
     order = list(_KINDS)
     named = [(_kind(value), name, value) for name, value in variables]
     named.sort(key=lambda item: order.index(item[0]))
-    return [(kind, walk.claim(name, value)) for kind, name, value in named]
+    return [(kind, walker.claim(name, value)) for kind, name, value in named]
 
 
 def _kind(value: object) -> str:

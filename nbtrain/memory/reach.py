@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-# What belongs to the whole program rather than to the object that refers to it.
-_SHARED_BY_ALL = (type, types.ModuleType, types.CodeType, types.FrameType)
+# These belong to the whole program, so references to them are not followed.
+_GLOBAL_TYPES = (type, types.ModuleType, types.CodeType, types.FrameType)
 # The garbage collector does not see all that these hold.
 _OPAQUE = (torch.Tensor, torch.UntypedStorage, types.TracebackType, types.GeneratorType)
 _PLAIN = (list, tuple, dict)
-_WORTH_NAMING = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_REPORTED_WHEN_SHARED = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
@@ -33,7 +33,7 @@ _SPARSE_PARTS = {
 
 @dataclass(frozen=True)
 class StorageInfo:
-    """One storage, which this does not keep alive."""
+    """One storage's device and size, and a weak reference to it."""
 
     device: str
     nbytes: int
@@ -51,14 +51,14 @@ class Claim:
     shares: list[Claim] = field(default_factory=list)
 
 
-class Walk:
-    """Gives each storage to the first name that reaches it."""
+class StorageWalker:
+    """Attributes each storage to the first name that reaches it."""
 
     def __init__(self, barriers: Iterable[object]) -> None:
         modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
         # Read directly, because a lazy module imports itself when asked for any attribute.
         namespaces = [object.__getattribute__(module, "__dict__") for module in modules]
-        # The objects are kept, so that their ids stay theirs.
+        # The objects are kept alive, so that their ids are not reused.
         self._seen: dict[int, tuple[object, Claim | None]] = {}
         self._nodes: dict[int, object] = {}
         self._owners: dict[tuple[str, int], Claim] = {}
@@ -75,12 +75,12 @@ class Walk:
             item = pending.pop()
             kind = type(item)
             if (seen := self._seen.get(id(item))) is not None:
-                if seen[1] is not None and (item is root or issubclass(kind, _WORTH_NAMING)):
+                if seen[1] is not None and (item is root or issubclass(kind, _REPORTED_WHEN_SHARED)):
                     _share(seen[1], claim)
                     # A view holds the storage of another name.
                     for owner in seen[1].shares if not seen[1].storages else ():
                         _share(owner, claim)
-            elif not issubclass(kind, _SHARED_BY_ALL):
+            elif not issubclass(kind, _GLOBAL_TYPES):
                 waiting = len(pending)
                 pending.extend(filter(gc.is_tracked, gc.get_referents(item)))
                 # A dataset may have millions of lists of plain numbers, which are not worth remembering.
@@ -88,7 +88,7 @@ class Walk:
                     continue
                 self._seen[id(item)] = item, claim
                 if issubclass(kind, _OPAQUE):
-                    # Lazy, fake and freed tensors refuse these questions, and hold nothing.
+                    # Lazy, fake and freed tensors raise on these attributes, and hold no memory.
                     with contextlib.suppress(Exception):
                         self._look_inside(item, kind, claim, pending)
         return claim

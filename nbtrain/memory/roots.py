@@ -37,7 +37,7 @@ def barriers(shell: Any) -> list[object]:
 
 
 def variables(namespace: Mapping[str, Any], shell: Any) -> dict[str, object]:
-    """The user's own: ``_`` counts once they have assigned to it."""
+    """The user's variables, without IPython's. ``_`` counts once they have assigned to it."""
     hidden = {} if shell is None else shell.user_ns_hidden
     return {
         str(name): value
@@ -55,9 +55,9 @@ def outputs(shell: Any) -> dict[str, object]:
         )
     found = {f"Out[{number}]": value for number, value in list(_out(shell).items())}
     # After `%reset out` or with the cache off, these are all that is left.
-    spares = [(name, getattr(shell.displayhook, name, "")) for name in _UNDERSCORES]
-    spares += [(name, value) for name, value in shell.user_ns_hidden.items() if _is_output_name(name)]
-    for name, value in spares:
+    fallbacks = [(name, getattr(shell.displayhook, name, "")) for name in _UNDERSCORES]
+    fallbacks += [(name, value) for name, value in shell.user_ns_hidden.items() if _is_output_name(name)]
+    for name, value in fallbacks:
         if not any(value is known for known in found.values()):
             found[name if name not in found else f"{name} (hidden)"] = value
     return found

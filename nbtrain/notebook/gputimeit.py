@@ -68,10 +68,10 @@ class BenchMagics(Magics):
 
 
 def _flags(magic: str) -> Flags:
-    def at_least(least: int) -> Callable[[str], int]:
+    def at_least(minimum: int) -> Callable[[str], int]:
         def count(text: str) -> int:
-            if not text.isdecimal() or int(text) < least:
-                raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+            if not text.isdecimal() or int(text) < minimum:
+                raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {minimum} up")
             return int(text)
 
         return count
@@ -96,7 +96,7 @@ def _compile(
     first = _statements(shell, first_line, filename, 0)
     setup, body = ([], first) if cell is None else (first, _statements(shell, cell, filename, 1))
 
-    # Names that the code assigns start with the user's values, so that `x = x @ w` works and leaves `x` be.
+    # Names that the code assigns start with the user's values, so that `x = x @ w` works and keeps `x`.
     assigned = _assigned([*setup, *body], filename)
     inherited = {name: shell.user_ns[name] for name in assigned if name in shell.user_ns}
     if local_ns is not shell.user_ns:

@@ -124,7 +124,7 @@ class RankMagics(Magics):
             engine=flags.engine if named else namespace.get(flags.engine, flags.engine),
             profile={name: value for name, value in options.items() if name not in _JOB_OPTIONS},
             namespace=namespace,
-            notes=task.what_stays(),
+            notes=task.unpulled_note(),
             **{name: value for name, value in options.items() if name in _JOB_OPTIONS},
         )
 

@@ -26,7 +26,7 @@ def test_more_ranks_than_cards_is_an_error_with_the_ways_out(card):
         nbtrain.spawn(print, 4)
     with pytest.raises(ArgumentError, match='device="cuda:5", but 2 GPUs'):
         nbtrain.spawn(print, 2, device="cuda:5")
-    with pytest.raises(ArgumentError, match="needs a card per rank"):
+    with pytest.raises(ArgumentError, match="needs a GPU per rank"):
         nbtrain.spawn(print, 2, device="cuda:0", backend="nccl")
 
 

@@ -1,6 +1,7 @@
 import ast
 
 import pytest
+import torch
 
 from nbtrain.jobs.cells import cell_task
 from nbtrain.jobs.launch import start_job
@@ -68,3 +69,12 @@ def test_a_pulled_value_whose_code_uses_a_lock_is_reported_and_costs_no_other(ca
 
     assert (job.results, notebook) == (["done"], {"result": [1, 2]})
     assert "`schedule` was not pulled: `lock`, which <lambda>() uses," in capsys.readouterr().err
+
+
+def test_a_pulled_model_that_only_a_function_uses_is_linked_to_the_notebooks():
+    notebook = {"__name__": "__main__", "model": torch.nn.Linear(1, 1), "other": torch.nn.Linear(1, 1)}
+    exec("def train():\n    return model", notebook)
+
+    task = cell_task(ast.parse("model = train()\nother = train()"), "<cell>", notebook, ["model", "other"])
+
+    assert set(task.variables) == {"train", "model"}

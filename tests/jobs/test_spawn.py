@@ -371,7 +371,7 @@ async def awaited():
         (print, {"nprocs": "2"}, "nprocs='2'"),
         (print, {"nprocs": True}, "nprocs=True"),
         (print, {"device": "gpu"}, "device='gpu'"),
-        (print, {"backend": "nccl"}, "needs a card per rank"),
+        (print, {"backend": "nccl"}, "needs a GPU per rank"),
         (print, {"backend": "glue"}, "backend='glue'"),
         (print, {"timeout": 0}, "timeout=0"),
         (print, {"timeout": float("nan")}, "timeout=nan"),

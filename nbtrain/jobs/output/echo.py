@@ -11,7 +11,7 @@ from nbtrain.jobs.output.logs import LogReader
 from nbtrain.units import format_count
 from nbtrain.views.live.frontend import Output, kernel_shell
 
-# A notebook gets this much at once, and then a trickle: its file keeps every line, and the browser draws it.
+# A notebook gets this much at once, and then a limited rate: every line is saved in it and rendered.
 BURST_CHARACTERS = 100_000
 _CHARACTERS_PER_S = 100
 _SAMPLE_S = 5.0
@@ -23,7 +23,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class Echo:
-    """Prints everything, as a terminal can take it."""
+    """Prints everything; for a terminal."""
 
     def __init__(self, log: Path) -> None:
         self._reader = LogReader(log)
@@ -45,17 +45,21 @@ class Echo:
 
 
 class LimitedEcho(Echo):
+    """Prints through a token bucket, and samples the lines that exceed it; for a notebook."""
+
     def __init__(self, log: Path) -> None:
         super().__init__(log)
         self._allowance = float(BURST_CHARACTERS)
-        self._topped_up = self._sampled = time.monotonic()
+        self._refilled_at = self._sampled = time.monotonic()
         self._skipped = 0
         self._tail = ""
 
     def _show(self, text: str) -> None:
         now = time.monotonic()
-        self._allowance = min(BURST_CHARACTERS, self._allowance + (now - self._topped_up) * _CHARACTERS_PER_S)
-        self._topped_up = now
+        self._allowance = min(
+            BURST_CHARACTERS, self._allowance + (now - self._refilled_at) * _CHARACTERS_PER_S
+        )
+        self._refilled_at = now
         if not self._skipped:
             text = _OVERWRITTEN.sub("", text) if len(text) < 10 * BURST_CHARACTERS else text
             # A progress bar redraws its line, and so takes no more room.

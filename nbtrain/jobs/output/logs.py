@@ -39,7 +39,7 @@ class LogWriter:
 
 
 class LogReader:
-    """Gives each piece of a log once."""
+    """Reads a log incrementally."""
 
     def __init__(self, log: Path) -> None:
         self._log = log
@@ -49,7 +49,7 @@ class LogReader:
     def read(self) -> str:
         """What is new, with a line in place of what has been dropped."""
         pieces = []
-        # Bounded, or a flood would never let this return.
+        # Bounded, so that this returns even if the rank never stops printing.
         for _ in range(8):
             index, used = divmod(self._offset, PART_BYTES)
             try:

@@ -25,9 +25,9 @@ _SIGNAL_HINTS = {
     "SIGBUS": ", a bus error; shared memory may have run out",
     "SIGABRT": "; it aborted",
 }
-# A death is noticed a moment after the errors that it causes.
-_HEAD_START_S = 0.5
-# How surely something is the cause, and not an effect.
+# A rank's death is noticed after the errors that it causes in its peers, so it is dated back.
+_DETECTION_DELAY_S = 0.5
+# From the most likely root cause to the least.
 _CAUSE, _LEFT_EARLY, _EFFECT, _STOPPED = range(4)
 
 
@@ -115,8 +115,8 @@ def find_failure(folder: JobFolder, world_size: int, engine_error: str | None) -
         elif ended is not None or folder.has(f"{rank}.exit"):
             ended = ended or {}
             certainty, failure = _of_exit(folder, rank, ended)
-            head_start_s = 0 if ended.get("code") == -signal.SIGABRT else _HEAD_START_S
-            suspects.append((certainty, ended.get("time", 0) - head_start_s, failure))
+            delay_s = 0 if ended.get("code") == -signal.SIGABRT else _DETECTION_DELAY_S
+            suspects.append((certainty, ended.get("time", 0) - delay_s, failure))
         else:
             why, _, details = (engine_error or "nothing more is known").partition("\n")
             what = "was lost" if folder.has(f"{rank}.started") else "never started"

@@ -18,6 +18,7 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")),
     _NBTRAIN,
     "<frozen",
+    "<eval_with_key>",  # graphs that torch.compile generates
 )
 _DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -61,8 +62,8 @@ def _where(filename: str) -> str:
     return label if label.startswith("cell") else f'File "{filename}"'
 
 
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[…]\n{text[-limit // 2 :]}"
 
 
 def describe_exception(error: BaseException) -> dict[str, Any]:
@@ -72,7 +73,7 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
     while inside and inside[0].filename.endswith("/contextlib.py"):
         del inside[0]
     summary.stack[:] = inside or summary.stack
-    # One of our own errors, raised outside the user's code, says all there is to say.
+    # One of our own errors, raised outside the user's code, needs no traceback.
     lines = [] if not inside and isinstance(error, NbtrainError) else summary.format()
     text = _TRACEBACK_FRAME.sub(lambda m: f"{_where(m[1])}, line {m[2]}", "".join(lines))
     kinds = {SystemExit: "exited", KeyboardInterrupt: "interrupted"}

@@ -1,4 +1,4 @@
-"""Naming the variable that cannot be shipped, or that makes a shipment large."""
+"""Naming the variable that cannot be pickled, or that makes a task large."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from nbtrain.jobs.pickling.importing import goes_by_value
 from nbtrain.units import format_bytes
 
 # A search gives up after this many objects.
-_MOST_OBJECTS = 500_000
+MAX_OBJECTS = 500_000
 
-_MAKE_IT_THERE = "create it inside the function or cell that the ranks run"
+_CREATE_ON_RANKS = "create it inside the function or cell that the ranks run"
 _SHARDED = (
     "return torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
     "options=StateDictOptions(full_state_dict=True)) or tensor.full_tensor(), called on every rank"
 )
-# By the module and name of a class or of one of its bases: what it is, and the way out.
+# By the module and name of a class or of one of its bases: what it is, and what to do instead.
 _BOUND = {
     ("ipywidgets", "Widget"): ("a widget", "read its value into a variable first, and use that"),
     ("IPython", "InteractiveShell"): ("IPython's shell", "keep magics and shell commands out of the job"),
@@ -64,19 +64,19 @@ def refuse_if_bound_to_process(obj: Any) -> None:
 
 
 def explain(error: Exception, culprit: Any, names: Mapping[str, Any], *, back: bool) -> Exception:
-    """The error to raise for one that pickling met at `culprit`."""
+    """A readable error for the one that pickling `culprit` raised."""
     if isinstance(error, OSError) or "PytorchStreamWriter" in str(error) or "unexpected pos" in str(error):
         return NbtrainError(f"the job's data could not be written ({error}); free some space, or set TMPDIR")
     if isinstance(error, _BoundToProcess):
-        what, way_out = error.args
+        what, advice = error.args
     else:
         what = f"a {type(culprit).__name__} ({error})"
-        way_out = "return tensors, models or plain data instead" if back else _MAKE_IT_THERE
+        advice = "return tensors, models or plain data instead" if back else _CREATE_ON_RANKS
     found = next((entry[1:] for entry in _reachable(names) if entry[0] is culprit), None)
     path, variable, user = found or (None, None, None)
     subject = (f"`{path}`" if path else "a value") + (f", which {user} uses," if user else "")
     where = "back" if back else "to the ranks"
-    explained = ShippingError(f"{subject} cannot be sent {where}: it is {what}; {way_out}")
+    explained = ShippingError(f"{subject} cannot be sent {where}: it is {what}; {advice}")
     explained.variable = variable
     return explained
 
@@ -95,6 +95,11 @@ def largest(names: Mapping[str, Any]) -> str:
     return ", ".join(f"`{name}` ({format_bytes(size)})" for name, size in top if 10 * size > top[0][1])
 
 
+def refers_to(names: Mapping[str, Any], target: Any) -> bool:
+    """Whether pickling these variables takes `target` along, for example as a global of a function."""
+    return any(obj is target for obj, *_ in _reachable(names))
+
+
 def global_names(code: types.CodeType) -> set[str]:
     """The names that `code`, or code nested in it, reads from its globals."""
     names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -110,7 +115,7 @@ def _reachable(names: Mapping[str, Any]) -> Iterator[tuple[Any, str, str, str | 
     while queue:
         obj, path, variable, user = entry = queue.popleft()
         yield entry
-        for step, child in itertools.islice(_parts(obj), max(_MOST_OBJECTS - len(seen), 0)):
+        for step, child in itertools.islice(_parts(obj), max(MAX_OBJECTS - len(seen), 0)):
             if id(child) in seen:
                 continue
             seen[id(child)] = child

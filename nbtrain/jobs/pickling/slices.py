@@ -1,4 +1,4 @@
-"""Shipping a small slice of a large tensor without the rest of its storage."""
+"""Sending a small slice of a large tensor without the rest of its storage."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-_WORTH_A_COPY_BYTES = 100_000
+MIN_STORAGE_BYTES = 100_000
 
 
 class Slices:
@@ -25,7 +25,7 @@ class Slices:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
             return NotImplemented
         storage, width = tensor.untyped_storage(), tensor.element_size()
-        if storage.nbytes() < _WORTH_A_COPY_BYTES or storage.data_ptr() in self._keep_whole:
+        if storage.nbytes() < MIN_STORAGE_BYTES or storage.data_ptr() in self._keep_whole:
             return NotImplemented
         start = int(tensor.storage_offset())
         last = start + sum(

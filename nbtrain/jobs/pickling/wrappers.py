@@ -1,4 +1,4 @@
-"""Wrappers that cannot travel as they are, and how each is put together again on arrival."""
+"""Wrappers that cannot be pickled as they are, and how each is rebuilt."""
 
 from __future__ import annotations
 

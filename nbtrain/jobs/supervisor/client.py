@@ -77,10 +77,10 @@ class Server:
         self._send([str(folder.path), environment])
 
     def retire(self) -> None:
-        """Have it leave once its jobs have ended."""
+        """Tell it to exit once its jobs have ended."""
         self._send(None)
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         with suppress(OSError, ValueError):
             self._errors.seek(0)
             return self._errors.read().decode(errors="replace")[-2000:]
@@ -128,7 +128,7 @@ def close_servers() -> None:
     while _started:
         server = _started.pop()
         server.close()
-        # One that is still importing has no ranks, and leaves by itself.
+        # One that is still importing has no ranks, and exits by itself.
         with suppress(subprocess.TimeoutExpired):
             server.process.wait(1)
 

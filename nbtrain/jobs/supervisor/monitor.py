@@ -1,4 +1,4 @@
-"""Watching jobs from outside their processes, where a rank that holds the GIL cannot stop the watch."""
+"""Supervising jobs from another process, which a rank that holds the GIL cannot block."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MAX_SAVING_S = 600.0
 
 
 def listen(host: str) -> socket.socket:
-    """The socket of the ranks' store. Left to itself, torch would listen on every interface."""
+    """The socket of the ranks' store. By default torch would listen on every interface."""
     listener = socket.create_server((host, 0), backlog=1024)
     listener.set_inheritable(True)
     return listener
@@ -131,7 +131,7 @@ class LocalJob:
 
 
 class Supervisor:
-    """The loop of a process that has one thread, so that it can fork."""
+    """The supervising event loop. Its process has one thread, so that it can fork."""
 
     def __init__(self) -> None:
         self.jobs: list[LocalJob] = []
@@ -158,7 +158,7 @@ class Supervisor:
         return os.getppid() != self._parent
 
     def poll(self, watched: int | None = None) -> bool:
-        """Wait for something to happen and deal with it. Says whether `watched` can be read."""
+        """Wait for output, exits or the next tick, and handle them. Says whether `watched` is readable."""
         outputs = {member.output: member for _, member in self._members() if member.output is not None}
         poll = select.poll()
         for fd in (self._wake, *outputs, *([] if watched is None else [watched])):

@@ -106,7 +106,7 @@ class Member:
             raise
         if not self.pid:
             os.close(read_end)
-            _become(entry, environment, write_end, parent, watchdog)
+            _run_child(entry, environment, write_end, parent, watchdog)
         os.close(write_end)
         os.set_blocking(read_end, False)
         private_fds.add(read_end)
@@ -188,7 +188,7 @@ class Member:
             self.output = None
 
 
-def _become(
+def _run_child(
     entry: Entry, environment: Mapping[str, str], output: int, parent: int, watchdog: Watchdog
 ) -> NoReturn:
     try:

@@ -46,7 +46,7 @@ def main(mode: str) -> None:
     supervisor = Supervisor()
     requests = _Requests()
     sys.path[:] = [*requests.first(), *sys.path[:1]]
-    obstacle = _warm_up() if mode == "fork" else ""
+    why_fresh = _warm_up() if mode == "fork" else ""
     folders: list[JobFolder] = []
     retired = False
     try:
@@ -60,7 +60,7 @@ def main(mode: str) -> None:
                     folder = JobFolder(Path(request[0]))
                     folders = [*(older for older in folders if older.has("spec")), folder]
                     if folder.claim():
-                        _start(supervisor, folder, request[1], obstacle)
+                        _start(supervisor, folder, request[1], why_fresh)
     finally:
         supervisor.kill_all()
         # The launcher removes a job's folder, unless it has died.
@@ -105,7 +105,7 @@ def _warm_up() -> str | None:
         path = importlib.import_module(package).__path__
         names += [module.name for module in pkgutil.walk_packages(path, f"{package}.")]
     for name in names:
-        # A rank that needs it meets the error itself, and reports it.
+        # A rank that needs it gets the error itself, and reports it.
         with suppress(Exception):
             importlib.import_module(name)
     importlib.invalidate_caches()
@@ -137,9 +137,9 @@ def _cuda_survives_a_fork() -> bool:
 
 
 def _start(
-    supervisor: Supervisor, folder: JobFolder, environment: dict[str, str], obstacle: str | None
+    supervisor: Supervisor, folder: JobFolder, environment: dict[str, str], why_fresh: str | None
 ) -> None:
-    """Ranks are forked unless there is an `obstacle`, which is empty when fresh processes were asked for."""
+    """Ranks are forked if `why_fresh` is None. It is empty when the user asked for fresh processes."""
     try:
         spec = folder.spec()
     except OSError:
@@ -149,9 +149,9 @@ def _start(
         if spec.command:
             job.start("agent", execute(spec.command), environment)
             return
-        if obstacle:
-            folder.write("fresh", {"reason": obstacle})
-        _start_ranks(job, spec, environment, _entry(folder, fork=obstacle is None))
+        if why_fresh:
+            folder.write("fresh", {"reason": why_fresh})
+        _start_ranks(job, spec, environment, _entry(folder, fork=why_fresh is None))
     except OSError as error:
         folder.request_stop("failure")
         for name in ["agent"] if spec.command else range(len(job.members), spec.nprocs):

@@ -19,7 +19,7 @@ from nbtrain.jobs.variables import LISTENER_VARIABLE
 
 
 def join(spec: Spec, device: torch.device) -> None:
-    """Meet the other ranks, and start the default group if the job asks for one."""
+    """Connect to the other ranks, and start the default group if the job asks for one."""
     rank = int(os.environ["RANK"])
     store = _store(spec.world_size)
     real_init = distributed_c10d.init_process_group
@@ -33,7 +33,7 @@ def join(spec: Spec, device: torch.device) -> None:
         if ours and ours.pop() is dist.group.WORLD:
             dist.destroy_process_group()
         if given.get("store") is None and given.get("init_method") in (None, "env://"):
-            # Whatever MASTER_PORT has been changed to, the ranks have met already, and on a safe address.
+            # Whatever MASTER_PORT has been changed to, the ranks are connected already, on a safe address.
             # A new prefix hides the addresses that an earlier group left in the store.
             given.update(init_method=None, store=PrefixStore(f"nbtrain/{next(attempts)}", store))
             for name, value in (("rank", rank), ("world_size", spec.world_size)):
@@ -45,7 +45,7 @@ def join(spec: Spec, device: torch.device) -> None:
     dist.init_process_group = distributed_c10d.init_process_group = init_process_group
     if spec.init_group:
         backend = spec.backend or default_backend(spec, device)
-        # Bound to its card, NCCL connects at once and a barrier does not have to guess the card.
+        # Bound to its GPU, NCCL connects at once and a barrier does not have to guess the GPU.
         init_process_group(backend, **({"device_id": device} if "nccl" in backend else {}))
         ours.append(dist.group.WORLD)
     # No rank may leave, or replace the group, while another is still connecting to it.
@@ -55,9 +55,9 @@ def join(spec: Spec, device: torch.device) -> None:
 
 
 def default_backend(spec: Spec, device: torch.device) -> str:
-    # NCCL refuses two ranks on one card.
-    own_card = device.type == "cuda" and (spec.device in (None, "cuda") or spec.nprocs == 1)
-    return "nccl" if own_card and dist.is_nccl_available() else "gloo"
+    # NCCL refuses two ranks on one GPU.
+    own_gpu = device.type == "cuda" and (spec.device in (None, "cuda") or spec.nprocs == 1)
+    return "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
 
 
 def _store(world_size: int) -> Any:

@@ -1,4 +1,4 @@
-"""The life of one rank: set up, load the task, run it under a profile, report, leave."""
+"""A rank's main function: set up, load the task, run it under a profile, report and exit."""
 
 from __future__ import annotations
 
@@ -65,9 +65,9 @@ class _Rank:
 
     def run(self) -> None:
         spec = self.spec
-        self._watch()
-        _adopt_surroundings(spec)
-        device = _take_device(spec)
+        self._install_signal_handlers()
+        _mirror_launcher(spec)
+        device = _select_device(spec)
         settings.apply(spec.settings)
         if not spec.alone:
             group.join(spec, device)
@@ -133,7 +133,7 @@ class _Rank:
             with suppress(OSError):
                 self.folder.write("pull.problem", {"reason": problem})
 
-    def _watch(self) -> None:
+    def _install_signal_handlers(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
         # These dump from inside the signal handler, so they need no GIL.
         fd = os.open(self.folder.stacks(self.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -184,7 +184,7 @@ class _Rank:
                 time.sleep(0.002)
 
 
-def _adopt_surroundings(spec: Spec) -> None:
+def _mirror_launcher(spec: Spec) -> None:
     if spec.python != list(sys.version_info[:2]):
         wanted = ".".join(map(str, spec.python))
         raise NbtrainError(
@@ -197,7 +197,7 @@ def _adopt_surroundings(spec: Spec) -> None:
     sys.path[:] = spec.path
     sys.argv = spec.argv
     sys.modules["__main__"] = types.ModuleType("__main__")
-    # Unbuffered, so that a rank that is killed has said all that it printed.
+    # Unbuffered, so that no output is lost when a rank is killed.
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
         for fd in (1, 2)
@@ -213,11 +213,11 @@ def _display(*values: object, **_: object) -> None:
         print(value)
 
 
-def _take_device(spec: Spec) -> torch.device:
+def _select_device(spec: Spec) -> torch.device:
     if spec.device == "cpu":
-        # Or libraries, and `torch.cuda.is_available()` in the user's code, would pick a card.
+        # Otherwise libraries, and `torch.cuda.is_available()` in the user's code, would pick a GPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Asked for cards by the task, Slurm shows each task only its own.
+    # With --gpus-per-task, Slurm shows each task only its own.
     isolated = "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() < spec.nprocs
     nprocs, local_rank = (1, 0) if spec.alone or isolated else (spec.nprocs, int(os.environ["LOCAL_RANK"]))
     device = own_device(spec.device, nprocs, local_rank)

@@ -43,10 +43,10 @@ def apply(settings: dict[str, Any]) -> None:
 
 
 def seed(base: int, rank: int, device: torch.device) -> None:
-    """Give this rank streams of its own. Forked ranks would otherwise all draw the same numbers."""
+    """Give this rank its own random streams. Forked ranks would otherwise all draw the same numbers."""
     # Not `base + rank`: rank 1 of seed 0 would repeat rank 0 of seed 1.
     own = int(np.random.SeedSequence(base, spawn_key=(rank,)).generate_state(1)[0])
     random.seed(own)
     np.random.seed(own)
-    # Seeding devices that have not started formats a stack for each kind, which a CPU rank can do without.
+    # `torch.manual_seed` is slow, as it records a traceback for each kind of device that has not started.
     (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(own)
