@@ -231,7 +231,7 @@ def test_a_sweep_shows_its_progress_and_its_table(notebook):
         "Measuring 2 of 2",
         "Measured 2 choic",
     ]
-    assert "<table>" in reply.of("execute_result")[0]["data"]["text/html"]
+    assert "<table " in reply.of("execute_result")[0]["data"]["text/html"]
 
 
 def assert_gone(pids):
