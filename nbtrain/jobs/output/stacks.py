@@ -31,7 +31,7 @@ class Frame(NamedTuple):
     function: str
 
     @property
-    def is_user_code(self) -> bool:
+    def is_users(self) -> bool:
         return not self.filename.startswith(_LIBRARIES) and self.filename != "<string>"
 
     @property
@@ -105,7 +105,7 @@ def _unescaped(text: str) -> str:
 
 
 def _from_user_code(frames: list[Frame]) -> list[Frame]:
-    start = next((index for index, frame in enumerate(frames) if frame.is_user_code), 0)
+    start = next((index for index, frame in enumerate(frames) if frame.is_users), 0)
     return [frame for frame in frames[start:] if not frame.filename.startswith((_NBTRAIN, "<string>"))]
 
 
@@ -114,7 +114,7 @@ def render_dump(dump: str) -> str:
     main, *others = parse_dump(dump) or [[]]
     blocks = ["\n".join(map(str, _from_user_code(main)))]
     for frames in others:
-        if any(frame.is_user_code for frame in frames):
+        if any(frame.is_users for frame in frames):
             blocks.append("\n".join(["  In another thread:", *map(str, _from_user_code(frames))]))
     return "\n".join(filter(None, blocks))
 
@@ -122,4 +122,4 @@ def render_dump(dump: str) -> str:
 def user_frames(dump: str, outcome: dict[str, Any] | None = None) -> list[Frame]:
     """The user's frames of the main thread, outermost first: those of its exception, or else of its dump."""
     raised = [Frame(*frame) for frame in (outcome or {}).get("frames", ())]
-    return [frame for frame in raised or next(iter(parse_dump(dump)), []) if frame.is_user_code]
+    return [frame for frame in raised or next(iter(parse_dump(dump)), []) if frame.is_users]
