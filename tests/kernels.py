@@ -42,8 +42,9 @@ class Reply:
 
     @property
     def displays(self):
-        """The MIME bundles that were shown or updated, in order."""
-        return [shown["data"] for shown in self.of("display_data", "update_display_data")]
+        """The MIME bundles that were shown or updated, in order. Blank ones only hold a place."""
+        bundles = (shown["data"] for shown in self.of("display_data", "update_display_data"))
+        return [bundle for bundle in bundles if any(bundle.values())]
 
     @property
     def error(self):

@@ -119,6 +119,9 @@ class RankState(TypedDict, total=False):
     memory_source: str  # "CUDA allocator", "process RSS", "tensor bytes", ...
     step_rule: Literal["batch", "backward", "update", "explicit"]
     total_steps: int  # how many are expected, whatever the first one's number; only when known
+    epoch: int  # the current one, counted from 0 as in `steps`
+    total_epochs: int  # only when known
+    activity: str  # what a running loop is doing while no step ends, such as "validation"; otherwise missing
     clip_norm: float  # the threshold of the first optimizer's gradient clipping
     loaders: list[LoaderInfo]
     models: list[ModelInfo]

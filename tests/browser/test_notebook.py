@@ -108,17 +108,27 @@ def test_an_interrupt_leaves_a_report_among_the_users_prints_and_bars(open_noteb
     assert outputs[-1].ename == "KeyboardInterrupt"
 
 
-def test_after_a_reload_the_history_and_the_report_come_back(open_notebook, watch):
-    notebook = training(open_notebook)
+def state_of(board):
+    return board.node.locator(".nbd-header")
+
+
+def reload_in_mid_run(notebook):
     live_board(notebook).wait_past(60)
     expect(notebook.outputs(1).locator("[data-nbtrain-snapshot] .nbd-board")).to_have_count(1)
     notebook.save()
     notebook.page.reload()
     notebook.wait_until_open()
-    board = Board(notebook.outputs(1))
+    return Board(notebook.outputs(1))
+
+
+def test_after_a_reload_the_live_charts_and_the_report_come_back(open_notebook, watch):
+    notebook = training(open_notebook)
+    board = reload_in_mid_run(notebook)
     board.wait_past(10)
     first, saved = board.range()
     assert first == 0
+    board.wait_past(saved + 100)
+    expect(state_of(board)).to_have_attribute("data-status", "running")
 
     notebook.stop_training()
     expect(report_of(notebook)).to_contain_text("finished")
@@ -126,6 +136,126 @@ def test_after_a_reload_the_history_and_the_report_come_back(open_notebook, watc
     assert first == 0
     assert last > max(saved, 60)
     expect(notebook.outputs(1).locator(".nbd-board:visible")).to_have_count(1)
+
+
+def test_after_a_reload_the_report_does_not_wait_for_the_kernel_to_be_free(open_notebook, server):
+    busy = "while not os.path.exists('free'): time.sleep(0.1)"
+    notebook = training(open_notebook, f"with nbtrain.profile():\n    train(until_stopped())\n{busy}")
+    try:
+        board = reload_in_mid_run(notebook)
+        board.wait_past(board.range()[1])
+        notebook.stop_training()
+        expect(report_of(notebook)).to_contain_text("finished")
+    finally:
+        (server.root / "free").touch()
+
+
+def test_a_notebook_saved_in_mid_run_gets_its_report_when_opened_after_the_run(open_notebook):
+    notebook = training(open_notebook)
+    live_board(notebook).wait_past(60)
+    notebook.save()
+    notebook.stop_training()
+    notebook.wait_for(1)
+    notebook.page.on("dialog", lambda dialog: dialog.accept())
+    notebook.page.reload()
+    notebook.wait_until_open()
+    expect(report_of(notebook)).to_contain_text("finished")
+
+
+def test_in_a_pause_the_clock_runs_on_and_the_old_rate_goes(open_notebook, server):
+    pause = "while not os.path.exists('resume'): time.sleep(0.1)"
+    notebook = training(open_notebook, f"%%gputime\ntrain(range(100))\n{pause}\ntrain(until_stopped())")
+    board = live_board(notebook)
+    try:
+        board.wait_past(50)
+        expect(board.node.locator(".nbd-state")).to_contain_text(
+            re.compile(r"no update for 0:\d\d, since \d")
+        )
+        expect(state_of(board)).to_have_attribute("data-status", "quiet")
+        expect(board.node.locator("[data-stat=rate] b")).to_have_text("–")
+        elapsed = board.node.locator("[data-stat=elapsed] b")
+        expect(elapsed).not_to_have_text(elapsed.text_content())
+        expect(board.node.locator(".nbd-findings")).to_contain_text("nbtrain.last_run()")
+    finally:
+        (server.root / "resume").touch()
+    expect(state_of(board)).to_have_attribute("data-status", "running")
+    expect(board.node.locator(".nbd-findings")).not_to_contain_text("nbtrain.last_run()")
+
+
+def test_after_a_restart_neither_the_page_nor_the_saved_file_looks_live(open_notebook, watch):
+    notebook = training(open_notebook)
+    board = live_board(notebook)
+    board.wait_past(60)
+    expect(notebook.outputs(1).locator("[data-nbtrain-snapshot] .nbd-board")).to_have_count(1)
+    notebook.save()
+    notebook.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()")
+    expect(state_of(board)).to_have_attribute("data-status", "stale")
+    expect(board.node.locator(".nbd-state")).to_contain_text("the kernel stopped")
+
+    notebook.page.on("dialog", lambda dialog: dialog.accept())
+    notebook.page.reload()
+    notebook.wait_until_open()
+    board = Board(notebook.outputs(1))
+    expect(state_of(board)).to_have_attribute("data-status", "stale")
+    expect(board.node.locator(".nbd-state")).to_contain_text(re.compile(r"not live · no update since \d"))
+    expect(board.node.locator(".nbd-findings")).to_contain_text("nbtrain.last_run()")
+    expect(notebook.outputs(1).get_by_text("model not found")).to_be_hidden()
+    # JupyterLab logs the cell that the restart cut off, and the widget that it no longer finds.
+    watch.errors[:] = [
+        error for error in watch.errors if not re.search("Canceled future|(Comm|model) not found", error)
+    ]
+
+
+def test_the_dashboard_does_not_cut_a_text_bar_in_two(open_notebook):
+    notebook = training(open_notebook, "%%gputime\ntrain(tqdm(until_stopped(), desc='own bar'))")
+    live_board(notebook).wait_past(150)
+    notebook.stop_training()
+    notebook.wait_for(1)
+    (bar,) = (output.text for output in notebook.save().cells[1].outputs if "text" in output)
+    assert bar.count("own bar") == 1
+
+
+def test_clearing_the_cell_by_hand_does_not_lose_the_report(open_notebook):
+    notebook = training(open_notebook)
+    live_board(notebook).wait_past(20)
+    notebook.command("notebook:clear-cell-output")
+    expect(notebook.outputs(1).locator(".nbd-board")).to_have_count(0)
+    notebook.stop_training()
+    expect(report_of(notebook)).to_contain_text("finished")
+
+
+def test_the_slider_takes_the_keyboard_and_the_report_keeps_what_was_chosen(open_notebook, page):
+    notebook = training(open_notebook, TRAIN, "pass")
+    board = live_board(notebook)
+    board.wait_past(80)
+    board.drag("Loss", 0.2, 0.7)
+    zoomed = board.range()
+    board.card("Loss").get_by_role("button", name="log").click()
+    slider = board.node.get_by_label("Smoothing")
+    slider.click(position={"x": 2, "y": 1})
+    for key in ("End", "ArrowLeft", "ArrowDown", "ArrowDown", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(slider).to_have_value("0.9")
+
+    notebook.stop_training()
+    report = Board(report_of(notebook))
+    assert report.range() == zoomed
+    expect(report.node.get_by_label("Smoothing")).to_have_value("0.9")
+    expect(report.card("Loss").get_by_role("button", name="log")).to_have_attribute("aria-pressed", "true")
+
+
+def test_show_reopens_with_its_charts(open_notebook, page):
+    cell = "with nbtrain.profile(live=False, report=False) as run: display(run.show()); train(range(30))"
+    notebook = training(open_notebook, cell, "run.show()")
+    notebook.run(2)
+    assert "widget-view" not in nbformat.writes(notebook.save())
+    page.reload()
+    notebook.wait_until_open()
+    for index in (1, 2):
+        board = Board(notebook.outputs(index))
+        board.node.scroll_into_view_if_needed()
+        expect(board.node.locator(".nbd-state")).to_contain_text("finished")
+        assert board.range() == (0, 29)
 
 
 def test_the_snapshot_refreshes_where_the_widget_cannot_load(open_notebook, page, watch):

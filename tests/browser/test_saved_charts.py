@@ -1,6 +1,7 @@
 """What the chart script draws and how it answers, on pages that need no Jupyter."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from nbtrain.record.model import RankRecord, Record
 from nbtrain.views.charts.frame import frame_of
 from nbtrain.views.charts.html import snapshot_html
 from nbtrain.views.charts.progress import progress_of
-from nbtrain.views.charts.status import status_of
+from nbtrain.views.charts.status import Heartbeat, status_of
 from nbtrain.views.palette import DARK, LIGHT
 from nbtrain.views.report.html import render_html
 from tests.browser.pages import Board
@@ -143,6 +144,17 @@ def test_the_saved_page_follows_the_theme_and_the_width(page, tmp_path):
     # Colab's own theme outranks the system's.
     page.evaluate("document.documentElement.setAttribute('theme', 'light')")
     expect(board.card("Loss")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_a_snapshot_from_yesterday_is_grey_and_its_clock_stands_still(page):
+    record = make_record(100, state={"status": "running", "total_steps": 400})
+    status = status_of(record, progress_of(record))
+    status.heartbeat = Heartbeat(time.time() - 86_400, 0, 3000, elapsed_ms=62_000)
+    page.set_content(f"<meta charset=utf-8><body>{snapshot_html('key', '', frame_of(record), status)}")
+    board = Board(page)
+    expect(board.node.locator(".nbd-state")).to_contain_text("not live · no update since")
+    expect(board.node.locator(".nbd-stat b")).to_have_text(["100", "–", "1:02", "–"])
+    expect(board.node.locator(".nbd-light")).to_have_css("color", "rgb(95, 107, 122)")
 
 
 def test_a_saved_page_has_every_step_of_a_long_run(page, tmp_path):

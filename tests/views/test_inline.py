@@ -93,7 +93,7 @@ def test_the_image_and_text_views_rewrite_one_output(kernel):
     assert reply.kinds.count("display_data") == 1
     assert sum("image/png" in data for data in reply.displays) == 2
     reply = kernel.ok("watch('text', 1)")
-    assert reply.kinds.count("display_data") == 1
+    assert reply.kinds.count("display_data") == 2, "the progress line's, and the report's"
     assert reply.displays[0]["text/plain"].startswith("baseline: step 1")
     assert is_report(reply.displays[-1])
 
@@ -162,3 +162,27 @@ def test_fifty_reruns_leak_no_widget_hook_or_run(kernel):
         "import weakref; kept = new_record(1); watch('widget', 1, record=kept); kept = weakref.ref(kept)"
     )
     assert kernel.value("(gc.collect(), kept())[1] is None")
+
+
+@pytest.mark.parametrize("live", ["auto", "widget", "image", "text"])
+def test_the_view_takes_its_place_before_the_users_first_output(kernel, live):
+    reply = kernel.ok(
+        f"view = open_view(new_record(1), {live!r}, report=False)\n"
+        "print('bar', flush=True); wait(view, 3); view.close()"
+    )
+    assert reply.displays
+    assert "display_data" not in reply.kinds[reply.kinds.index("stream") :]
+
+
+def test_a_loop_of_short_profiles_does_not_fill_the_cell_with_blank_outputs(kernel):
+    assert kernel.ok("for _ in range(100): watch('auto', 0, report=False)").kinds.count("display_data") == 16
+
+
+def test_show_alone_leaves_charts_that_need_no_kernel(kernel):
+    reply = kernel.ok("embeddable(make_record(5, details=False))")
+    assert [sorted(data) for data in reply.displays] == [["image/png", "text/html", "text/plain"]]
+    reply = kernel.ok(
+        "record = new_record(5, details=False); display(embeddable(record)); watch(False, 2, False, record)"
+    )
+    assert WIDGET in reply.displays[0]
+    assert [sorted(data) for data in final_outputs(reply)] == [["image/png", "text/html", "text/plain"]]

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from nbtrain.errors import ArgumentError
@@ -13,6 +14,7 @@ from nbtrain.views.charts.progress import progress_line, progress_of
 from nbtrain.views.charts.status import status_of
 from nbtrain.views.live import pacing
 from nbtrain.views.live.view import open_view
+from nbtrain.views.live.widget import Feed
 from nbtrain.views.report.text import render_text
 from tests.records import join_ranks, make_rank, make_record
 
@@ -137,3 +139,48 @@ def test_the_text_view_imports_nothing_heavy():
         "assert not {'IPython', 'ipywidgets', 'anywidget', 'matplotlib', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=assets.STATIC.parents[2])
+
+
+def test_the_header_and_the_line_say_what_the_loop_is_doing_in_place_of_an_old_rate():
+    record = join_ranks(rank := running(epoch=1, total_epochs=8))
+    assert progress_line(record).startswith("baseline: step 100/400, epoch 2/8, loss 0.5, 50.0 steps/s")
+    rank.state.update(activity="validation", wall_ms=14_050.0)
+    status = status_of(record, progress_of(record))
+    assert status.detail == "in validation, 12.0 s since the last step · CPU"
+    assert status.figures[1:] == [
+        ("epoch", "2", " / 8"),
+        ("rate", "–", ""),
+        ("elapsed", "0:14", ""),
+        ("left", "–", ""),
+    ]
+    del rank.state["activity"]
+    assert progress_line(record).endswith("loss 0.5, 12.0 s since the last step, 14.1 s")
+    rank.state.update(activity="validation", status="interrupted")
+    assert status_of(record, progress_of(record)).detail == "interrupted · CPU"
+
+
+@pytest.mark.parametrize("steps_between_checks", [100, 2000])
+def test_the_banner_never_forgets_the_first_non_finite_step(clock, steps_between_checks):
+    record = join_ranks(rank := running())
+    feed = Feed(record)
+    for start in range(100, 4100, steps_between_checks):
+        step = np.arange(start, start + steps_between_checks)
+        bad = (step == 137) | (step == 3000)
+        rank["steps"].extend({"step": step, "loss": np.where(bad, np.nan, 0.5), "nan_loss": bad})
+        clock.seconds += 5
+        feed.refresh(record)
+    feed.widget.close()
+    assert feed.status.remarks[0].kind == "non_finite"
+    assert "step 137" in feed.status.remarks[0].message
+
+
+def test_a_frame_says_how_long_a_stuck_job_has_shown_no_change(clock):
+    record = join_ranks(rank := running())
+    feed = Feed(record)
+    clock.seconds = 12
+    feed.refresh(record)
+    assert feed.status.heartbeat.idle_ms == 12_000
+    rank.state["wall_ms"] = clock.seconds = 14_000
+    feed.refresh(record)
+    feed.widget.close()
+    assert (feed.status.heartbeat.idle_ms, feed.status.heartbeat.elapsed_ms) == (0, 14_000)

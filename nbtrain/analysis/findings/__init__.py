@@ -94,6 +94,14 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
     return drop_overlaps(sorted(found, key=_order), windows)
 
 
+def find_non_finite(record: Record) -> Finding | None:
+    """`non_finite` alone, over the whole run: the first bad step matters however long ago it was."""
+    ranks = list(record.ranks)
+    checked = ((rank, _apply(gradients.non_finite, Window(rank), record.meta)) for rank in ranks)
+    found = [replace(finding, rank=rank.rank) for rank, finding in checked if finding]
+    return _merge(found, len(ranks)) if found else None
+
+
 def _apply(rule: Callable[[Any, Meta], Finding | None], subject: Any, meta: Meta) -> Finding | None:
     try:
         return rule(subject, meta)

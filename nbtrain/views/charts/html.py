@@ -36,7 +36,7 @@ def charts_html(record: Record, *, full_detail: bool = False) -> str:
     from nbtrain.views.charts.picture import png_of
 
     png = base64.b64encode(png_of(record)).decode()
-    picture = f'<img class="nbd-stand-in" alt="Charts of the run" src="data:image/png;base64,{png}">'
+    picture = _picture(png)
     if not assets.built():
         return f'<div style="max-width:100%;overflow:auto">{picture}</div>'
     if full_detail:
@@ -51,12 +51,37 @@ def charts_html(record: Record, *, full_detail: bool = False) -> str:
     return _block(hashlib.sha256(data.encode()).hexdigest()[:16], data, picture)
 
 
-def snapshot_html(key: str, line: str, frame: Frame | None, status: Status) -> str:
-    """What stands in for the widget with this `key`, which hides it: a line of text, upgraded to charts."""
-    content = f'<div class="nbd-stand-in">{html.escape(line)}</div>'
+def snapshot_html(key: str, line: str, frame: Frame | None, status: Status, kernel: str | None = None) -> str:
+    """What shows while the widget with this `key` does not: a line of text that a script turns into charts.
+
+    Given the id of its `kernel`, a snapshot in a page that was reloaded goes on following the run.
+    """
+    if frame is not None:
+        line += ". This is a snapshot; nbtrain.last_run() shows the run once its cell has ended."
+    content = f'<div class="nbd-fallback">{html.escape(line)}</div>'
     if frame is not None:
         content = _block(key, _encode(frame, status, level=1), content)
-    return f'<div class="tex2jax_ignore mathjax_ignore" data-nbtrain-snapshot="{key}">{content}</div>'
+    attributes = f'data-nbtrain-snapshot="{key}" data-nbtrain-kernel="{html.escape(kernel or "")}"'
+    return f'<div class="tex2jax_ignore mathjax_ignore" {attributes}>{content}</div>'
+
+
+def dashboard_bundle(key: str, line: str, frame: Frame, status: Status) -> dict[str, str]:
+    """The dashboard of a run that has ended, as an output that needs no kernel."""
+    from nbtrain.views.charts.picture import png_of_frame
+
+    png = base64.b64encode(png_of_frame(frame, heading=line)).decode()
+    block = _block(key, _encode(frame, status, level=6), _picture(png))
+    content = replacing(key, f'<div class="nbd-framed">{block}</div>')
+    return {"text/html": content, "image/png": png, "text/plain": line}
+
+
+def replacing(key: str, content: str) -> str:
+    """Mark HTML as taking over from the widget with this `key`, so that its charts keep the user's zoom."""
+    return f'<div data-nbtrain-replaces="{key}">{content}</div>'
+
+
+def _picture(png: str) -> str:
+    return f'<img class="nbd-fallback" alt="Charts of the run" src="data:image/png;base64,{png}">'
 
 
 def _encode(frame: Frame, status: Status | None, *, level: int) -> str:
@@ -68,5 +93,5 @@ def _code() -> str:
     return f"<style>{assets.styles()}</style><script>{assets.script('saved.js')}</script>"
 
 
-def _block(key: str, data: str, stand_in: str) -> str:
-    return f'<div><div data-nbtrain-key="{key}" data-nbtrain-frame="{data}">{stand_in}</div>{_code()}</div>'
+def _block(key: str, data: str, fallback: str) -> str:
+    return f'<div><div data-nbtrain-key="{key}" data-nbtrain-frame="{data}">{fallback}</div>{_code()}</div>'

@@ -8,7 +8,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from nbtrain.record.model import Record
-from nbtrain.views.charts.frame import frame_of
+from nbtrain.views.charts.frame import Frame, frame_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,9 +27,13 @@ def plot_record(record: Record) -> Figure:
 
 def png_of(record: Record, *, heading: str | None = None) -> bytes:
     """The same as a small PNG."""
+    return png_of_frame(frame_of(record, 0.5), heading=heading)
+
+
+def png_of_frame(frame: Frame, *, heading: str | None = None) -> bytes:
     from nbtrain.views.charts.drawing import draw_frame
 
-    return _png(draw_frame(frame_of(record, 0.5), dpi=_DPI, heading=heading))
+    return _png(draw_frame(frame, dpi=_DPI, heading=heading))
 
 
 def _png(figure: Figure) -> bytes:

@@ -10,6 +10,8 @@ from nbtrain.units import format_ms
 
 # The rate is that of the latest steps, so that it forgets the warm-up.
 _RECENT_STEPS = 100
+# A loop is paused when no step has ended for this long, and for three times as long as a step takes.
+_PAUSE_MS = 3000
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,13 @@ class Progress:
     elapsed_ms: float | None = None
     left_ms: float | None = None
     loss: float | None = None
+    epoch: int | None = None  # counted from 1
+    total_epochs: int | None = None
+    # What the loop is doing while no step ends. The rate and the time left are then not shown.
+    pause: str | None = None
+    activity: str | None = None  # the part of `pause` that names it
 
-    def pace(self) -> str | None:
+    def rate_text(self) -> str | None:
         if not self.rate:
             return None
         if self.rate < 1:
@@ -34,10 +41,11 @@ class Progress:
         """All of it in one line of text."""
         parts = [
             f"step {self.steps:,}" + (f"/{self.total:,}" if self.total else ""),
+            self.epoch and f"epoch {self.epoch:,}" + (f"/{self.total_epochs:,}" if self.total_epochs else ""),
             None if self.loss is None else f"loss {self.loss:.4g}",
-            self.pace(),
+            self.pause or self.rate_text(),
             None if self.elapsed_ms is None else format_ms(self.elapsed_ms),
-            None if self.left_ms is None else f"{format_ms(self.left_ms)} left",
+            None if self.left_ms is None or self.pause else f"{format_ms(self.left_ms)} left",
         ]
         return ", ".join(part for part in parts if part)
 
@@ -54,14 +62,31 @@ def progress_of(record: Record) -> Progress:
     rate, loss, reached_ms = _recent(rank, steps)
     running = record.status == "running"
     left_ms = (total - steps) / rate * 1e3 if total and rate and running else None
-    elapsed = [ms for ms in (record.wall_ms, reached_ms) if ms is not None]
-    return Progress(steps, total, rate, max(elapsed, default=None), left_ms, loss)
+    elapsed_ms = max((ms for ms in (record.wall_ms, reached_ms) if ms is not None), default=None)
+    epoch, epochs = rank.state.get("epoch"), rank.state.get("total_epochs")
+    epoch = None if epoch is None else int(epoch) + 1
+    if epoch and epochs and epochs < epoch:
+        epochs = None
+    pause, activity = (
+        (_pause(rank, rate, reached_ms), rank.state.get("activity")) if running else (None, None)
+    )
+    return Progress(steps, total, rate, elapsed_ms, left_ms, loss, epoch, epochs, pause, activity)
 
 
-def progress_line(record: Record) -> str:
-    """The run's name, its progress and a job's first note, with nothing that a terminal would obey."""
+def _pause(rank: RankRecord, rate: float | None, reached_ms: float | None) -> str | None:
+    idle_ms = 0.0 if reached_ms is None else rank.state.get("wall_ms", 0) - reached_ms
+    long = rate is not None and idle_ms > max(_PAUSE_MS, 3e3 / rate)
+    if activity := rank.state.get("activity"):
+        return f"in {activity}, {format_ms(idle_ms)} since the last step" if long else f"in {activity}"
+    return f"{format_ms(idle_ms)} since the last step" if long else None
+
+
+def progress_line(record: Record, progress: Progress | None = None) -> str:
+    """The run's name, its progress and a job's first note, with no control characters."""
     name = record.meta.get("name") or "nbtrain"
-    line = "; ".join([f"{name}: {progress_of(record).line()}", *record.meta.get("notes", [])[:1]])
+    line = "; ".join(
+        [f"{name}: {(progress or progress_of(record)).line()}", *record.meta.get("notes", [])[:1]]
+    )
     return "".join(character if character.isprintable() else " " for character in line)
 
 

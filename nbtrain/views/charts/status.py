@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nbtrain.analysis.finding import Finding
 from nbtrain.record.model import Record
-from nbtrain.units import format_count
+from nbtrain.units import MISSING, format_count
 from nbtrain.views.charts.progress import Progress
 
 _MOST_FINDINGS = 3
@@ -23,6 +23,16 @@ class Remark:
 
 
 @dataclass
+class Heartbeat:
+    """What the page needs to keep the clock itself, and to notice that updates have stopped."""
+
+    sent: float  # Unix time
+    idle_ms: float  # how long the run had shown no change by then
+    timeout_ms: float  # a longer wait than this is unusual for the run
+    elapsed_ms: float | None
+
+
+@dataclass
 class Status:
     """Everything is already text, so that the browser and the report word it alike."""
 
@@ -32,13 +42,24 @@ class Status:
     figures: list[tuple[str, str, str]]  # a label, a value, and what follows it in small type
     done: float | None  # from 0 to 1
     remarks: list[Remark]
+    activity: str | None = None
+    heartbeat: Heartbeat | None = None
 
 
 def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = ()) -> Status:
     figures = [("step", f"{progress.steps:,}", f" / {progress.total:,}" if progress.total else "")]
-    times = (progress.elapsed_ms, progress.left_ms)
-    for label, text in zip(("rate", "elapsed", "left"), (progress.pace(), *map(_clock, times)), strict=True):
-        if text:
+    if progress.epoch:
+        epochs = f" / {progress.total_epochs:,}" if progress.total_epochs else ""
+        figures.append(("epoch", f"{progress.epoch:,}", epochs))
+    texts = {
+        "rate": progress.rate_text(),
+        "elapsed": _clock(progress.elapsed_ms),
+        "left": _clock(progress.left_ms),
+    }
+    for label, text in texts.items():
+        if text and progress.pause and label != "elapsed":
+            figures.append((label, MISSING, ""))
+        elif text:
             value, space, unit = text.partition(" ")
             figures.append((label, value, space + unit))
     remarks = [Remark("note", "note", note) for note in notes_of(record)[:_MOST_NOTES]]
@@ -50,6 +71,7 @@ def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = 
         figures=figures,
         done=progress.steps / progress.total if progress.total else None,
         remarks=remarks,
+        activity=progress.activity,
     )
 
 
@@ -61,7 +83,8 @@ def notes_of(record: Record) -> list[str]:
 
 def _details(record: Record, progress: Progress) -> list[str]:
     running = record.status == "running"
-    details: list[str] = ["waiting for the first step" if running and not progress.steps else record.status]
+    state = "waiting for the first step" if running and not progress.steps else record.status
+    details = [progress.pause or state]
     world_size = record.meta.get("world_size", 1)
     if world_size > 1:
         joined = f"{len(record.ranks)} of " if len(record.ranks) < world_size else ""

@@ -5,6 +5,7 @@ All that the views need of IPython's and ipywidgets' private parts is read here,
 
 from __future__ import annotations
 
+import re
 import sys
 import uuid
 from collections.abc import Callable
@@ -44,6 +45,17 @@ def execution_id(shell: Any) -> object:
     return _request(shell).get("header", {}).get("msg_id"), shell.execution_count
 
 
+def kernel_id() -> str | None:
+    """What a Jupyter server calls this kernel, which is in the name of its connection file."""
+    try:
+        from ipykernel.connect import get_connection_file
+
+        found = re.search(r"kernel-([\w-]+)\.json$", get_connection_file())
+    except (ImportError, RuntimeError, OSError):  # another kind of kernel
+        return None
+    return found[1] if found else None
+
+
 def _inside_output_widget() -> bool:
     module = sys.modules.get("ipywidgets.widgets.widget")
     if module is None:
@@ -52,16 +64,16 @@ def _inside_output_widget() -> bool:
     return any(getattr(widget, "msg_id", "") for widget in list(widgets.values()))
 
 
-class CellWatch:
+class CellObserver:
     """Tells a view when its cell ends, and when the user's code clears the cell's outputs."""
 
     def __init__(self, shell: Any, *, on_end: Callable[[], None], on_clear: Callable[[], None]) -> None:
         self._shell, self._on_end, self._publisher = shell, on_end, shell.display_pub
         self._on_clear = on_clear
         # The publisher's own hooks are not told of a clear in the ipykernel that Colab has.
-        if not isinstance(self._publisher.clear_output, _WatchedClear):
-            self._publisher.clear_output = _WatchedClear(self._publisher)
-        self._clear: _WatchedClear = self._publisher.clear_output
+        if not isinstance(self._publisher.clear_output, _ClearOutputHook):
+            self._publisher.clear_output = _ClearOutputHook(self._publisher)
+        self._clear: _ClearOutputHook = self._publisher.clear_output
         self._clear.listeners.append(on_clear)
         shell.events.register("post_run_cell", self._cell_ended)
         self._watching = True
@@ -77,8 +89,8 @@ class CellWatch:
         self._on_end()
 
 
-class _WatchedClear:
-    """Stands in for a publisher's `clear_output` for as long as it has a listener."""
+class _ClearOutputHook:
+    """Replaces a publisher's `clear_output` for as long as it has a listener."""
 
     def __init__(self, publisher: Any) -> None:
         self.listeners: list[Callable[[], None]] = []
@@ -103,16 +115,25 @@ class Output:
     """One output of the cell in which it is first shown. Later bundles replace it there, whatever runs."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Make the next bundle a new output, because the cell was cleared."""
         self._id = uuid.uuid4().hex
-        self.shown = False
+        self.shown = self.filled = False
 
     def show(self, bundle: dict[str, Any]) -> None:
         from IPython.display import display
 
         display(bundle, raw=True, display_id=self._id, update=self.shown)
-        self.shown = True
+        self.shown, self.filled = True, any(bundle.values())
+
+    def reserve(self) -> None:
+        """Take a place in the running cell, for what comes later."""
+        if not self.shown:
+            self.show({"text/plain": ""})
 
     def empty(self) -> None:
         """Leave nothing to see. clear_output would take the user's prints too."""
-        if self.shown:
+        if self.filled:
             self.show({"text/plain": ""})

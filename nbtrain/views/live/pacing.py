@@ -25,8 +25,12 @@ class Pace:
     def __init__(self, every_s: float, *, share: float = 0.005, wait_s: float = 0.0) -> None:
         self.every_s, self._share = every_s, share
         self._next = now() + wait_s
-        self._started = 0.0
-        self._cost_s: float | None = None
+        self._started = self._cost_s = 0.0
+
+    @property
+    def interval_s(self) -> float:
+        """The longest that the next wait can be."""
+        return max(self.every_s, self._cost_s / self._share)
 
     def due(self) -> bool:
         return now() >= self._next
@@ -37,8 +41,7 @@ class Pace:
     def __exit__(self, *error: object) -> None:
         ended = now()
         cost_s = ended - self._started
-        # One slow turn (imports, a garbage collection, a busy machine) must not freeze the view,
-        # so it takes two in a row to slow the pace.
-        usual_s = min(cost_s, self._cost_s or 0.0)
+        # One slow call (imports, a garbage collection, a busy machine) must not freeze the view,
+        # so it takes two in a row to lengthen the wait.
+        self._next = ended + min(self.interval_s, max(self.every_s, cost_s / self._share))
         self._cost_s = cost_s
-        self._next = ended + max(self.every_s, usual_s / self._share)

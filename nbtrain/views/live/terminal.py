@@ -47,7 +47,8 @@ class TerminalView:
             _print(render_text(self._record))
 
     def _draw(self) -> None:
-        progress, line = progress_of(self._record), progress_line(self._record)
+        progress = progress_of(self._record)
+        line = progress_line(self._record, progress)
         if not self._in_place:
             print(line, file=sys.stderr, flush=True)
             return

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
@@ -13,8 +15,9 @@ from nbtrain.record.model import Record
 from nbtrain.views.charts import assets
 from nbtrain.views.charts.frame import Frame, frame_of
 from nbtrain.views.charts.packing import pack
-from nbtrain.views.charts.progress import Progress, progress_of
-from nbtrain.views.charts.status import Status, status_of
+from nbtrain.views.charts.progress import Progress, progress_line, progress_of
+from nbtrain.views.charts.status import Heartbeat, Status, status_of
+from nbtrain.views.live import pacing
 from nbtrain.views.live.pacing import Pace, share_for
 from nbtrain.views.palette import HEAT
 
@@ -23,6 +26,8 @@ _FRAME_EVERY_S = 0.3
 _SAMPLES_EVERY = 4
 _FINDINGS_EVERY_S = 3.0
 _FINDINGS_STEPS = 500
+# The page reports silence when a frame is this much later than the pace and the step time explain.
+_GRACE_MS = 3000
 
 
 class DashboardWidget(anywidget.AnyWidget):
@@ -38,7 +43,14 @@ class DashboardWidget(anywidget.AnyWidget):
     report = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, frame: bytes) -> None:
-        super().__init__(key=uuid.uuid4().hex, frame=frame, layout={"width": "100%", "margin": "0"})
+        # The key is also the comm's id, by which a reloaded page picks out this widget's messages.
+        key = uuid.uuid4().hex
+        super().__init__(model_id=key, key=key, frame=frame, layout={"width": "100%", "margin": "0"})
+        self.on_display: Callable[[], None] | None = None
+
+    def _ipython_display_(self) -> None:
+        if self.on_display is not None:
+            self.on_display()
 
     def __repr__(self) -> str:
         return "nbtrain's dashboard; it needs a running kernel and a front end with widgets"
@@ -62,7 +74,7 @@ class DashboardWidget(anywidget.AnyWidget):
 
 
 class Feed:
-    """Makes frames of a record for one widget. It does not keep the record, which may outlive it or not."""
+    """Makes frames of a record for one widget. It holds no reference to the record."""
 
     def __init__(self, record: Record) -> None:
         share = share_for(record)
@@ -73,6 +85,9 @@ class Feed:
         self.frame: Frame
         self.progress: Progress
         self.status: Status
+        self.line: str
+        self._position: object = None
+        self._changed_at = pacing.now()
         if record.status != "running":
             self._find(record)
         self.widget = DashboardWidget(self._message(record))
@@ -99,12 +114,33 @@ class Feed:
         self._sent += 1
         self.frame, self.progress = frame_of(record, samples=samples), progress_of(record)
         self.status = status_of(record, self.progress, self._findings)
+        self.line = progress_line(record, self.progress)
+        if record.status == "running":
+            self.status.heartbeat = self._heartbeat(self.progress)
         return pack(frame=self.frame, status=self.status, ramp=HEAT)
 
+    def _heartbeat(self, progress: Progress) -> Heartbeat:
+        # A job's frames keep coming while its ranks are stuck.
+        if (position := (progress.steps, progress.elapsed_ms)) != self._position:
+            self._position, self._changed_at = position, pacing.now()
+        step_ms = 1e3 / progress.rate if progress.rate else 0.0
+        timeout_ms = _GRACE_MS + 1e3 * self._pace.interval_s + 2 * step_ms
+        return Heartbeat(
+            time.time(), 1e3 * (pacing.now() - self._changed_at), timeout_ms, progress.elapsed_ms
+        )
+
     def _find(self, record: Record) -> None:
-        from nbtrain.analysis.findings import find
+        from nbtrain.analysis.findings import find, find_non_finite
 
         running = record.status == "running"
         found = find(record, recent=_FINDINGS_STEPS if running else None)
-        # Mere information can wait for the report.
+        # The charts remember a bad value that the recent steps no longer hold.
+        if running and _has_non_finite(self.frame) and (first := find_non_finite(record)):
+            found = [first, *(finding for finding in found if finding.kind != first.kind)]
+        # Findings that only inform can wait for the report.
         self._findings = [finding for finding in found if finding.severity != "info"]
+
+
+def _has_non_finite(frame: Frame) -> bool:
+    curves = (line.points for panel in frame.panels for line in panel.lines if line.points is not None)
+    return any(points.nan is not None or points.inf is not None for points in curves)

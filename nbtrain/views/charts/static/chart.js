@@ -5,6 +5,7 @@ import { clockTime, logTicks, number, quantity, roundTicks, whole } from "./form
 import { markAbove, markBroken, markLevel, markPoints, markSkipped } from "./marks.js";
 import { Plot } from "./plot.js";
 import { nearest, pointsFor, quantile, smooth, stackUp, thinned, valuesWithin } from "./series.js";
+import { chartSettings } from "./settings.js";
 
 const CHART_HEIGHT = 138;
 // As in history.py and frame.py.
@@ -17,22 +18,21 @@ const BROKEN = { nan: "NaN", inf: "∞" };
 export class Chart extends Plot {
   constructor(board, panel) {
     super(board, panel.timed);
-    this.hidden = new Set();
-    this.log = false;
+    this.settings = chartSettings(board.settings, panel.key);
     this.value = element("span", "value");
     this.logButton = button("log", "Logarithmic scale", () => {
-      this.log = !this.log;
+      this.settings.log = !this.settings.log;
       board.draw();
     });
     this.controls.append(...(panel.stacked ? [] : [this.logButton]), this.value);
   }
 
   draw(panel) {
-    const { frame, zoom, smoothing } = this.board;
+    const { frame, settings: { zoom, smoothing } } = this.board;
     this.panel = panel;
     this.name(panel.title);
     this.aside.textContent = this.aside.title = panel.source ?? "";
-    press(this.logButton, this.log);
+    press(this.logButton, this.settings.log);
     this.lines = panel.lines.map((line, index) => {
       const complete = panel.timed || line.planned;
       let overview = complete ? line.points : thinned(line.points, zoom ?? frame.span, panel.stacked ? MAX_STACK_POINTS : MAX_POINTS);
@@ -40,8 +40,8 @@ export class Chart extends Plot {
       if (panel.stacked && index) overview = { ...overview, low: undefined, high: undefined };
       const points = pointsFor(overview, line.recent, zoom, frame.span?.[1]);
       const smoothed = panel.noisy && smoothing && points.y.length > FEW_POINTS;
-      const shown = !this.hidden.has(line.label);
-      return { ...line, ...points, shown, smoothed, drawn: smoothed ? smooth(points.y, smoothing) : points.y };
+      const shown = !this.settings.hidden.has(line.label);
+      return { ...line, ...points, shown, smoothed, drawn: smoothed ? smooth(points.y, 1 - 50 ** -smoothing) : points.y };
     });
     this.xRange = this.board.rangeFor(this.timed, this.lines);
     const shape = JSON.stringify(panel.lines.map((line) => [line.colour, line.dashed]));
@@ -51,7 +51,7 @@ export class Chart extends Plot {
   }
 
   scaled(value) {
-    return !this.log ? value : value > 0 ? Math.log10(value) : null;
+    return !this.settings.log ? value : value > 0 ? Math.log10(value) : null;
   }
 
   // Each line is three series: its band's top, its band's bottom, and itself.
@@ -64,13 +64,13 @@ export class Chart extends Plot {
     const seen = tables.flatMap(([x, ...columns]) => columns.flatMap((values) => valuesWithin(x, values, this.xRange)));
     let [min, max] = seen.length ? [quantile(seen, 0), quantile(seen, 1)] : [0, 1];
     const { ceiling } = this.panel;
-    const capped = ceiling != null && !this.log && min < ceiling && ceiling < max;
+    const capped = ceiling != null && !this.settings.log && min < ceiling && ceiling < max;
     if (capped) max = ceiling;
     this.above = capped ? tables.flatMap(([x, , , y]) => x.filter((_, index) => y[index] > ceiling)) : [];
     const threshold = this.panel.threshold == null ? null : this.scaled(this.panel.threshold);
     // A threshold far above every value would flatten the line; the legend still gives it.
-    if (threshold != null && threshold <= (this.log ? max + 2 : max * 4)) [min, max] = [Math.min(min, threshold), Math.max(max, threshold)];
-    const fromZero = !this.log && min >= 0 && (!this.panel.noisy || min < max / 4);
+    if (threshold != null && threshold <= (this.settings.log ? max + 2 : max * 4)) [min, max] = [Math.min(min, threshold), Math.max(max, threshold)];
+    const fromZero = !this.settings.log && min >= 0 && (!this.panel.noisy || min < max / 4);
     const margin = (max - (fromZero ? 0 : min)) * 0.07 || Math.abs(max) * 0.1 || 1;
     this.yRange = [fromZero ? 0 : min - margin, max + margin];
     return uPlot.join(tables);
@@ -113,14 +113,14 @@ export class Chart extends Plot {
 
   yAxis() {
     return {
-      splits: (_, __, min, max) => (this.log ? logTicks(min, max, 5) : roundTicks(min, max, 5)),
+      splits: (_, __, min, max) => (this.settings.log ? logTicks(min, max, 5) : roundTicks(min, max, 5)),
       values: (_, ticks) => {
-        const values = ticks.map((tick) => (this.log ? 10 ** tick : tick));
-        const small = !this.panel.unit && values.some((value) => value && Math.abs(value) < 1e-3) && !this.log;
+        const values = ticks.map((tick) => (this.settings.log ? 10 ** tick : tick));
+        const small = !this.panel.unit && values.some((value) => value && Math.abs(value) < 1e-3) && !this.settings.log;
         return values.map((value) => {
           if (value === 0) return "0";
           if (small) return value.toExponential(5).replace(/\.?0*e\+?/, "e").replaceAll("-", "−");
-          return quantity(value, this.panel.unit, 7, this.log ? value : values.at(-1));
+          return quantity(value, this.panel.unit, 7, this.settings.log ? value : values.at(-1));
         });
       },
     };
@@ -175,7 +175,7 @@ export class Chart extends Plot {
     refill(this.legend, [toggles, keys], () => [
       ...toggles.map(([label, colour, shape, shown]) => {
         const toggle = button(element("span", "label", label), `Show or hide ${label}`, () => {
-          if (!this.hidden.delete(label)) this.hidden.add(label);
+          if (!this.settings.hidden.delete(label)) this.settings.hidden.add(label);
           this.board.draw();
         });
         toggle.className = "nbd-key";

@@ -7,6 +7,7 @@ import { HeatMap } from "./heat.js";
 import { Picker } from "./picker.js";
 import { RankBars } from "./ranks.js";
 import { interpolate } from "./series.js";
+import { settingsFor } from "./settings.js";
 
 // The widths from which the grid has two, three and four columns.
 const BREAKPOINTS = [540, 820, 1360];
@@ -21,10 +22,11 @@ function widened(count, columns, favourites) {
 }
 
 export class Dashboard {
-  constructor(parent) {
-    Object.assign(this, { cards: new Map(), colours: new Map(), zoom: null, trailing: false, smoothing: 0, pointer: null });
-    this.header = new Header();
-    this.picker = new Picker(() => this.draw());
+  // `key` is that of the run's widget, if it had one.
+  constructor(parent, { key, connected = false }) {
+    Object.assign(this, { cards: new Map(), colours: new Map(), settings: settingsFor(key), pointer: null });
+    this.header = new Header(connected);
+    this.picker = new Picker(this.settings.opened, () => this.draw());
     this.grid = element("div", "grid");
     this.notes = element("div", "notes");
     this.tooltip = element("div", "tooltip");
@@ -37,20 +39,23 @@ export class Dashboard {
   }
 
   buildToolbar() {
-    const slider = element("input", "slider");
+    const slider = (this.slider = element("input", "slider"));
     Object.assign(slider, { type: "range", min: 0, max: 1, step: 0.05, value: 0 });
     slider.addEventListener("input", () => {
-      this.smoothing = 1 - 50 ** -slider.value;
+      this.settings.smoothing = Number(slider.value);
       this.draw();
     });
     this.hint = element("span", "hint");
     this.resetButton = button("Reset zoom", "Show the whole run; or double-click a chart", () => this.zoomTo(null));
     this.trailButton = button("Latest steps", "Follow the latest steps, one by one", () => {
-      Object.assign(this, { trailing: !this.trailing, zoom: null });
+      Object.assign(this.settings, { trailing: !this.settings.trailing, zoom: null });
       this.draw();
     });
     const smoothing = element("label", "smoothing", "Smoothing", slider);
-    return (this.toolbar = element("div", "toolbar", this.hint, this.resetButton, this.trailButton, smoothing));
+    this.toolbar = element("div", "toolbar", this.hint, this.resetButton, this.trailButton, smoothing);
+    // Otherwise JupyterLab takes the arrow keys, to move between cells.
+    slider.dataset.lmSuppressShortcuts = "true";
+    return this.toolbar;
   }
 
   watch() {
@@ -98,7 +103,7 @@ export class Dashboard {
     this.colours.clear();
     const latest = frame.panels.flatMap((panel) => panel.lines).map((line) => line.recent?.x[0] ?? Infinity);
     const firstSingle = Math.min(...latest);
-    if (this.trailing && firstSingle < Infinity) this.zoom = [firstSingle, frame.span[1]];
+    if (this.settings.trailing && firstSingle < Infinity) this.settings.zoom = [firstSingle, frame.span[1]];
 
     const wanted = frame.panels.filter((panel) => this.picker.shows(panel)).map((panel) => [panel.key, panel, () => new Chart(this, panel)]);
     const charts = wanted.length;
@@ -109,11 +114,13 @@ export class Dashboard {
 
     this.picker.draw(frame.panels);
     this.notes.textContent = frame.notes.join(" ");
+    this.slider.value = this.settings.smoothing;
     this.toolbar.hidden = !frame.span;
-    this.hint.textContent = this.zoom ? `Steps ${whole(this.zoom[0])} to ${whole(this.zoom[1])}` : "Drag across a chart to zoom";
-    this.resetButton.hidden = !this.zoom;
+    const { zoom } = this.settings;
+    this.hint.textContent = zoom ? `Steps ${whole(zoom[0])} to ${whole(zoom[1])}` : "Drag across a chart to zoom";
+    this.resetButton.hidden = !zoom;
     this.trailButton.hidden = firstSingle === Infinity;
-    press(this.trailButton, this.trailing);
+    press(this.trailButton, this.settings.trailing);
     this.point(this.pointer);
   }
 
@@ -146,7 +153,7 @@ export class Dashboard {
   }
 
   rangeFor(timed, lines) {
-    const zoom = timed ? this.zoom?.map((step) => this.toSeconds(step)) : this.zoom;
+    const zoom = timed ? this.settings.zoom?.map((step) => this.toSeconds(step)) : this.settings.zoom;
     if (zoom && zoom[1] > zoom[0]) return zoom;
     const ends = lines.filter((line) => (timed || line.planned) && line.x.length).map((line) => line.x.at(-1));
     const [min, last] = timed ? [0, 0] : (this.frame.span ?? [0, 1]);
@@ -158,8 +165,8 @@ export class Dashboard {
     const steps = timed ? range.map((seconds) => this.toStep(seconds)) : range;
     if (steps?.includes(null)) return;
     const first = steps && Math.max(Math.floor(steps[0]), this.frame.span?.[0] ?? 0);
-    this.zoom = steps && [first, Math.max(Math.ceil(steps[1]), first + 2)];
-    this.trailing = false;
+    this.settings.zoom = steps && [first, Math.max(Math.ceil(steps[1]), first + 2)];
+    this.settings.trailing = false;
     this.draw();
   }
 
@@ -188,6 +195,7 @@ export class Dashboard {
 
   destroy() {
     cancelAnimationFrame(this.request);
+    this.header.destroy();
     this.sizes.disconnect();
     this.themes.disconnect();
     this.scheme.onchange = null;

@@ -41,6 +41,11 @@ export function clockTime(seconds) {
   return total < 3600 ? `${Math.floor(total / 60)}:${rest}` : `${Math.floor(total / 3600)}:${two((total / 60) % 60)}:${rest}`;
 }
 
+// As the elapsed time in status.py: "0:07", or "1:02:07".
+export const duration = (ms) => (ms < 59_500 ? `0:${String(Math.round(ms / 1e3)).padStart(2, "0")}` : clockTime(Math.round(ms / 1e3)));
+
+export const moment = (date) => (date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString());
+
 export function roundTicks(min, max, count, least = 0) {
   const rough = Math.max((max - min) / count, least);
   const power = 10 ** Math.floor(Math.log10(rough));

@@ -1,10 +1,30 @@
 // Above the charts: how far the run has come, and what it has found so far.
 import { element, refill } from "./dom.js";
+import { duration, moment } from "./format.js";
+import { Heartbeat } from "./heartbeat.js";
+
+const TICK_MS = 500;
+// A pause shorter than this changes only the line under the name, so that the charts do not jump.
+const EXPLAIN_AFTER_MS = 7000;
 
 const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("span", "code", part) : part));
 
+function describeSilence({ state, silence, since, kernelGone }, activity) {
+  if (state === "stale") return `${kernelGone ? "the kernel stopped" : "not live"} · no update since ${moment(since)}`;
+  return `no update for ${duration(silence)}, since ${moment(since)}${activity ? ` · last seen in ${activity}` : ""}`;
+}
+
+function explainSilence({ state, overdue, kernelGone }) {
+  const saved = "`nbtrain.load()` opens a run that was started with `--save`.";
+  if (kernelGone) return `The kernel stopped or restarted, so \`nbtrain.last_run()\` no longer has this run. ${saved}`;
+  const later = "Once the cell has ended, `nbtrain.last_run()` shows the run, unless the kernel was restarted.";
+  if (state === "stale") return `This is a snapshot. ${later} ${saved}`;
+  return overdue > EXPLAIN_AFTER_MS && `The loop is in a long call, or this page has lost its kernel. ${later}`;
+}
+
 export class Header {
-  constructor() {
+  constructor(connected) {
+    this.heartbeat = new Heartbeat(connected);
     this.unfolded = new Set();
     this.name = element("span", "name");
     this.state = element("span", "state");
@@ -19,13 +39,28 @@ export class Header {
   }
 
   draw(status) {
+    this.status = status;
+    this.heartbeat.receive(status?.heartbeat);
     this.node.hidden = !status;
+    this.tick();
+  }
+
+  tick() {
+    const { status } = this;
+    clearTimeout(this.timer);
     if (!status) return;
-    this.node.dataset.status = status.status;
+    const pulse = this.heartbeat.read();
+    const silent = pulse && pulse.state !== "running";
+    if (pulse && pulse.state !== "stale") this.timer = setTimeout(() => this.tick(), TICK_MS);
+    this.node.dataset.status = pulse?.state ?? status.status;
     this.name.textContent = status.name;
-    this.state.textContent = status.detail;
-    refill(this.figures, status.figures, () =>
-      status.figures.map(([label, value, rest]) => {
+    this.state.textContent = silent ? describeSilence(pulse, status.activity) : status.detail;
+    const figures = status.figures.map(([label, value, rest]) => {
+      if (label === "elapsed" && pulse?.elapsed != null) return [label, duration(pulse.elapsed), ""];
+      return silent && (label === "rate" || label === "left") ? [label, "–", ""] : [label, value, rest];
+    });
+    refill(this.figures, figures, () =>
+      figures.map(([label, value, rest]) => {
         const node = element("div", "stat", element("span", "stat-label", label), element("span", "", element("b", "", value), rest));
         node.dataset.stat = label;
         return node;
@@ -34,7 +69,18 @@ export class Header {
     this.progress.hidden = status.done == null;
     this.done.style.width = `${100 * status.done}%`;
     this.progress.setAttribute("aria-valuenow", Math.round(100 * (status.done ?? 0)));
-    refill(this.findings, status.remarks, () => status.remarks.map((remark) => this.remark(remark)));
+    const message = silent && explainSilence(pulse);
+    const remarks = [...(message ? [{ kind: "silence", severity: "note", message }] : []), ...status.remarks];
+    refill(this.findings, remarks, () => remarks.map((remark) => this.remark(remark)));
+  }
+
+  kernelGone() {
+    this.heartbeat.kernelGone();
+    this.tick();
+  }
+
+  destroy() {
+    clearTimeout(this.timer);
   }
 
   // The advice folds away, so that a finding does not push the charts out of sight.

@@ -23,11 +23,10 @@ function blend(stops, share) {
 export class HeatMap extends Plot {
   constructor(board) {
     super(board, false);
-    this.measure = "grad_norm";
     this.name("Gradients by layer");
     this.buttons = Object.entries(MEASURES).map(([measure, [label, hint]]) => {
       const node = button(label, hint, () => {
-        this.measure = measure;
+        board.settings.measure = measure;
         board.draw();
       });
       this.controls.append(node);
@@ -37,7 +36,8 @@ export class HeatMap extends Plot {
 
   draw(heat) {
     this.heat = heat;
-    if (!heat[this.measure]) this.measure = "grad_norm";
+    const { measure: chosen } = this.board.settings;
+    this.measure = heat[chosen] ? chosen : "grad_norm";
     for (const [measure, node] of this.buttons) {
       node.hidden = !heat.update_ratio;
       press(node, measure === this.measure);

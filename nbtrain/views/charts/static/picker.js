@@ -4,8 +4,8 @@ import { button, element, press, refill } from "./dom.js";
 const LISTED = 30;
 
 export class Picker {
-  constructor(onChange) {
-    this.opened = new Set();
+  constructor(opened, onChange) {
+    this.opened = opened;
     this.onChange = onChange;
     this.search = element("input", "search");
     Object.assign(this.search, { type: "search", placeholder: "Find a chart" });

@@ -1,29 +1,53 @@
-// The dashboard in plain HTML: each block that holds a frame swaps its stand-in for charts.
+// The dashboard in plain HTML: each block that holds a frame swaps its picture or line of text for charts.
 import { Dashboard } from "./dashboard.js";
+import { reconnect } from "./reconnect.js";
 import { inflate, unpack } from "./unpack.js";
 
 // Shared by every copy of this script in the page.
 const mounted = (window.nbtrainMounted ??= new Set());
 
+// A snapshot that stays in view for this long without a successor has lost its cell's outputs.
+const RECONNECT_AFTER_MS = 3000;
+
 async function upgrade(block) {
   if (block.upgraded || typeof DecompressionStream === "undefined") return;
   block.upgraded = true;
   const key = block.dataset.nbtrainKey;
-  const standIn = block.querySelector(".nbd-stand-in");
+  const fallback = block.querySelector(".nbd-fallback");
   // A snapshot is replaced every few seconds. Its dashboard moves to the new block, zoom and all.
   const earlier = [...mounted].find((entry) => entry.key === key && !entry.block.isConnected);
   mounted.delete(earlier);
-  const board = earlier?.board ?? new Dashboard(block);
+  const snapshot = block.closest(`[data-nbtrain-snapshot="${key}"]`);
+  const widgetKey = snapshot ? key : block.closest("[data-nbtrain-replaces]")?.dataset.nbtrainReplaces;
+  const board = earlier?.board ?? new Dashboard(block, { key: widgetKey });
   mounted.add({ key, block, board });
   block.append(board.node);
   const display = (ready) => {
-    standIn.style.display = ready ? "none" : "";
+    fallback.style.display = ready ? "none" : "";
     board.node.style.display = ready ? "" : "none";
   };
   display(Boolean(earlier));
   const message = unpack(await inflate(block.dataset.nbtrainFrame));
   display(true);
   board.show(message);
+  if (snapshot && !earlier && message.status.heartbeat) {
+    const age = Date.now() - 1e3 * message.status.heartbeat.sent;
+    setTimeout(() => followAgain(snapshot, key), RECONNECT_AFTER_MS - Math.max(age, 0));
+  }
+}
+
+function followAgain(snapshot, key) {
+  // A widget that has drawn hides its snapshot.
+  if (!snapshot.isConnected || snapshot.following || getComputedStyle(snapshot).display === "none") return;
+  snapshot.following = true;
+  const board = () => [...mounted].find((entry) => entry.key === key)?.board;
+  reconnect({
+    kernel: snapshot.dataset.nbtrainKernel,
+    key,
+    onFrame: (message) => board()?.show(message),
+    onKernelGone: () => board()?.header.kernelGone(),
+    onReport: (html) => snapshot.replaceChildren(document.createRange().createContextualFragment(html)),
+  });
 }
 
 // Charts of outputs that were cleared would otherwise live as long as the page.

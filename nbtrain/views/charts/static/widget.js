@@ -2,13 +2,15 @@
 import { Dashboard } from "./dashboard.js";
 import { unpack } from "./unpack.js";
 
+const KERNEL_GONE = ["restarting", "autorestarting", "terminating", "dead"];
+
 function render({ model, el }) {
   // ipywidgets resets the styles of `el` itself, so everything lives in a child.
   const holder = document.createElement("div");
   holder.className = "nbd-widget";
   const style = document.createElement("style");
   el.append(style, holder);
-  const board = new Dashboard(holder);
+  const board = new Dashboard(holder, { key: model.get("key"), connected: true });
   let request;
 
   // The rule goes when this view does, and the snapshot is then seen again.
@@ -23,8 +25,7 @@ function render({ model, el }) {
     cancelAnimationFrame(request);
     request = requestAnimationFrame(draw);
   };
-  // When a run ends its widget's output is emptied. A page that was reloaded meanwhile misses that and
-  // the report with it, so it asks for the report and shows it here.
+  // A notebook that was last saved in mid-run still has this widget and no report, so it asks for that.
   const askForReport = () => model.get("ended") && !model.get("report") && model.send("report");
   const showReport = () => {
     if (!model.get("report")) return;
@@ -35,11 +36,16 @@ function render({ model, el }) {
 
   const listeners = Object.entries({ "change:frame": drawSoon, "change:ended": askForReport, "change:report": showReport });
   for (const [event, listener] of listeners) model.on(event, listener);
+  // Only JupyterLab and Notebook offer the kernel; elsewhere its end is noticed as silence.
+  const kernelStatus = model.widget_manager?.kernel?.statusChanged;
+  const onStatus = (_, status) => KERNEL_GONE.includes(status) && board.header.kernelGone();
+  kernelStatus?.connect(onStatus);
   draw();
   askForReport();
   showReport();
   return () => {
     for (const [event, listener] of listeners) model.off(event, listener);
+    kernelStatus?.disconnect(onStatus);
     cancelAnimationFrame(request);
     board.destroy();
     style.remove();
