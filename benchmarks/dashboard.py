@@ -163,7 +163,7 @@ def measure() -> list[Result]:
         Result(
             "Slowdown of a 25 ms step, widget live",
             100 * (live / bare - 1),
-            2,
+            1.5,
             "%",
             f"{(live - bare) * 1e3:.2f} ms on {bare * 1e3:.1f}; {(blind - bare) * 1e3:.2f} ms with no view",
         ),

@@ -121,8 +121,9 @@ def reload_in_mid_run(notebook):
     return Board(notebook.outputs(1))
 
 
-def test_after_a_reload_the_live_charts_and_the_report_come_back(open_notebook, watch):
-    notebook = training(open_notebook)
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_after_a_reload_the_live_charts_and_the_report_come_back(open_notebook, watch, app):
+    notebook = training(open_notebook, app=app)
     board = reload_in_mid_run(notebook)
     board.wait_past(10)
     first, saved = board.range()

@@ -146,6 +146,14 @@ def test_the_saved_page_follows_the_theme_and_the_width(page, tmp_path):
     expect(board.card("Loss")).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
+def test_the_header_names_the_epoch_and_what_the_loop_is_doing(page):
+    state = {"status": "running", "activity": "validation", "epoch": 1, "total_epochs": 8}
+    board = shown(page, make_record(100, state=state))
+    expect(board.node.locator(".nbd-state")).to_have_text("in validation · CPU")
+    expect(board.node.locator("[data-stat=epoch]")).to_have_text("epoch2 / 8")
+    expect(board.node.locator("[data-stat=rate] b")).to_have_text("–")
+
+
 def test_a_snapshot_from_yesterday_is_grey_and_its_clock_stands_still(page):
     record = make_record(100, state={"status": "running", "total_steps": 400})
     status = status_of(record, progress_of(record))

@@ -66,7 +66,7 @@ def test_a_job_has_come_as_far_as_its_slowest_rank_and_shows_its_notes():
         ("left", "0:07", ""),
     ]
     assert (status.done, status.detail) == (0.1, "running · 2 of 3 ranks · CPU")
-    assert [remark.message for remark in status.remarks] == ["No progress for 60 s", "No NVML"]
+    assert [banner.message for banner in status.banners] == ["No progress for 60 s", "No NVML"]
     assert progress_line(record).endswith("; No progress for 60 s")
 
 
@@ -170,8 +170,8 @@ def test_the_banner_never_forgets_the_first_non_finite_step(clock, steps_between
         clock.seconds += 5
         feed.refresh(record)
     feed.widget.close()
-    assert feed.status.remarks[0].kind == "non_finite"
-    assert "step 137" in feed.status.remarks[0].message
+    assert feed.status.banners[0].kind == "non_finite"
+    assert "step 137" in feed.status.banners[0].message
 
 
 def test_a_frame_says_how_long_a_stuck_job_has_shown_no_change(clock):

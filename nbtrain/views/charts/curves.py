@@ -10,7 +10,7 @@ import numpy as np
 from nbtrain.views.charts.drawing import RunFigure
 from nbtrain.views.palette import LIGHT
 
-_MOST_IN_LEGEND = 8
+MAX_LEGEND_ENTRIES = 8
 
 
 def plot_curves(
@@ -35,7 +35,7 @@ def plot_curves(
     axes.margins(x=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(LIGHT.border)
-    if 1 < len(curves) <= _MOST_IN_LEGEND:
+    if 1 < len(curves) <= MAX_LEGEND_ENTRIES:
         legend = axes.legend(lines, list(curves), fontsize=8, frameon=False, labelcolor=LIGHT.text)
         for text in legend.get_texts():
             text.set_parse_math(False)

@@ -1,4 +1,4 @@
-"""Many series of any length in a fixed number of buckets, filled a few values at a time."""
+"""Downsampling: series of any length, kept in a fixed number of buckets as their values arrive."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Array = NDArray[Any]
 # A bucket is a few sums and a few minima, so two buckets merge exactly.
 _TOTAL, _COUNT, _X_TOTAL = range(3)
 _LOW, _MINUS_HIGH, _FIRST_NAN, _FIRST_INF = range(4)
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Buckets:
         self.capacity, self.width = capacity, width
         self._sliding = sliding
         self._start = self._used = 0
-        self._broken: set[int] = set()
+        self._non_finite: set[int] = set()
         self._sums, self._minima = _blank(0, capacity)
 
     def add(self, series: Array, x: Array, values: Array) -> None:
@@ -59,9 +59,9 @@ class Buckets:
         if not finite.all():
             for plane, found in ((_FIRST_NAN, np.isnan(values)), (_FIRST_INF, np.isinf(values))):
                 np.minimum.at(minima[plane], cell[found], x[found])
-            self._broken.update(np.unique(series[~finite]).tolist())
+            self._non_finite.update(np.unique(series[~finite]).tolist())
             cell, x, values = cell[finite], x[finite], values[finite]
-        values = np.minimum(np.maximum(values, -_LARGEST), _LARGEST)
+        values = np.minimum(np.maximum(values, -_FLOAT32_MAX), _FLOAT32_MAX)
         np.add.at(sums[_TOTAL], cell, values)
         np.add.at(sums[_COUNT], cell, 1.0)
         np.add.at(sums[_X_TOTAL], cell, x)
@@ -82,7 +82,7 @@ class Buckets:
         for row in (low < high).any(1).nonzero()[0].tolist():
             result[row].low, result[row].high = low[row][filled[row]], high[row][filled[row]]
         for row, number in enumerate(series):
-            if number in self._broken:
+            if number in self._non_finite:
                 nan, inf = (first[np.isfinite(first)] for first in minima[_FIRST_NAN:, row])
                 result[row].nan, result[row].inf = nan if len(nan) else None, inf if len(inf) else None
         return result

@@ -21,8 +21,8 @@ from nbtrain.views.charts.heat_map import MAX_LABEL_CHARACTERS, Heat
 from nbtrain.views.charts.panels import Line, Panel
 from nbtrain.views.palette import HEAT, LIGHT, theme_css
 
-_MOST_PANELS = 12
-_MOST_KEYS = 8
+MAX_PANELS = 12
+MAX_LEGEND_ENTRIES = 8
 # In inches. The layout is by hand, because matplotlib's own doubles the time that a figure takes.
 _WIDTH, _ROW, _LEFT, _RIGHT, _ABOVE, _BELOW = 10.0, 1.95, 0.62, 0.16, 0.32, 0.52
 _STYLE = {
@@ -66,8 +66,8 @@ def own_style() -> AbstractContextManager[None]:
 
 def draw_frame(frame: Frame, *, dpi: int = 100, heading: str | None = None) -> Figure:
     shown = [panel for panel in frame.panels if not panel.folded]
-    # If some must go, they are logged values, which come straight after the loss.
-    panels = shown if len(shown) <= _MOST_PANELS else shown[:6] + shown[6 - _MOST_PANELS :]
+    # When there are too many panels, leave out logged values, which come straight after the loss.
+    panels = shown if len(shown) <= MAX_PANELS else shown[:6] + shown[6 - MAX_PANELS :]
     count = len(panels) + (frame.ranks is not None)
     columns = 2 if count in (2, 4) else max(min(count, 3), 1)
     spare = -count % columns
@@ -104,7 +104,7 @@ def _add_axes(figure: Figure, left: float, bottom: float, width: float, height: 
 
 
 def _title(axes: Axes, title: str, source: str | None = None) -> None:
-    # A given `y` spares matplotlib its search for a free place.
+    # With `y` given, matplotlib skips its slow search for the title's position.
     axes.set_title(_short(title, 28), loc="left", fontsize=9, fontweight="bold", y=1.0, pad=6)
     if source:
         axes.text(1, 1.075, source, transform=axes.transAxes, ha="right", fontsize=6.5, color=LIGHT.muted)
@@ -212,15 +212,17 @@ def _draw_stack(axes: Axes, panel: Panel) -> dict[str, Any]:
             keys[line.label] = axes.fill_between(x, level, level + own, color=_colour(line), linewidth=0)
             level = level + own
     # A first step that compiles for a minute must not flatten the rest, so outliers get an arrow.
-    usual, most = np.quantile(total.y, [0.5, 0.93], method="lower")
-    limit = float(min(top.max() * 1.07, max(most * 1.35, usual * 1.7))) or 1.0
+    median, high = np.quantile(total.y, [0.5, 0.93], method="lower")
+    limit = float(min(top.max() * 1.07, max(high * 1.35, median * 1.7))) or 1.0
     axes.set_ylim(0, limit)
     _mark(axes, x[top > limit], 1, "^", LIGHT.muted)
     return keys
 
 
 def _legend(axes: Axes, keys: dict[str, Any]) -> None:
-    listed = list(keys.items())[-_MOST_KEYS:] if len(keys) > _MOST_KEYS else list(keys.items())
+    listed = (
+        list(keys.items())[-MAX_LEGEND_ENTRIES:] if len(keys) > MAX_LEGEND_ENTRIES else list(keys.items())
+    )
     if not listed:
         return
     # matplotlib leaves out a label that starts with an underscore.

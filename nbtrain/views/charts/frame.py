@@ -1,4 +1,4 @@
-"""A frame: all that the charts of a run show at one moment, in a size that does not grow with the run."""
+"""A frame: the data of a run's charts at one moment. Its size does not grow with the run."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from nbtrain.views.charts.heat_map import MAX_COLUMNS, Heat, LayerHistory
 from nbtrain.views.charts.history import Key, StepHistory, SystemHistory
 from nbtrain.views.charts.panels import Line, Panel, Plan, plan_steps, system_panels
 
-# The points that a frame's open charts share between them, and its folded ones.
+# How many points a frame has for all its visible charts, and for all those under "More charts".
 _OPEN_POINTS = 16_000
 _FOLDED_POINTS = 8_000
 # The points that all the lines of a saved page share.
 _PAGE_POINTS = 500_000
-_FEWEST_POINTS = 8
-# Step times jitter, and a stack of jagged areas cannot be read.
+MIN_POINTS = 8
+# Step times are noisy, and stacked areas are hard to read unless many steps are averaged.
 _STACK_POINTS = 96
 _PLANNED_POINTS = 200
-_BLOWN_UP = 20.0
+_OUTLIER_FACTOR = 20.0
 
 
 @dataclass
@@ -53,8 +53,8 @@ class Frame:
     notes: list[str] = field(default_factory=list)
 
 
-class _Framer:
-    """What is kept between the frames of one run. It must not refer to the record, whose life it shares."""
+class _FrameBuilder:
+    """What is kept between the frames of one run. It must not refer to the record, its weak key."""
 
     def __init__(self, points_per_line: int | None = None) -> None:
         self._points_per_line = points_per_line
@@ -125,7 +125,7 @@ class _Framer:
                 panel.ceiling = _ceiling(lines)
             for name, line in {key.name: line for key, line in zip(keys, lines, strict=True)}.items():
                 if name in schedules and steps.span:
-                    lines += _future(line, schedules[name], steps.span, state.get("total_steps"))
+                    lines += _planned_line(line, schedules[name], steps.span, state.get("total_steps"))
             panels.append(panel)
         return panels
 
@@ -136,16 +136,16 @@ class _Framer:
         folded: list[Key] = []
         for panel, keys in self._plans:
             (folded if panel.folded else stack if panel.stacked else lines).extend(keys)
-        fixed, most = self._points_per_line, limits.OVERVIEW_POINTS
-        limit = fixed or _scaled(min(_OPEN_POINTS // (len(lines) or 1), most), detail)
+        fixed, capacity = self._points_per_line, limits.OVERVIEW_POINTS
+        limit = fixed or _scaled(min(_OPEN_POINTS // (len(lines) or 1), capacity), detail)
         overview = self._points(steps.overview, lines, limit)
         overview |= self._points(steps.overview, stack, fixed or min(limit, _STACK_POINTS))
         recent = {}
         if steps.span and steps.span[1] - steps.span[0] >= min(limit, _STACK_POINTS):
-            # Lines that have not been merged yet hold their latest steps already.
+            # A line that still has a point for every step needs no second copy of its latest ones.
             merged = steps.span[1] - steps.span[0] >= limit or steps.overview.width > 1
             recent = self._points(steps.recent, stack + lines * merged, min(limits.RECENT_STEPS, limit))
-        limit = fixed or _scaled(min(_FOLDED_POINTS // (len(folded) or 1), most), detail)
+        limit = fixed or _scaled(min(_FOLDED_POINTS // (len(folded) or 1), capacity), detail)
         overview |= self._points(steps.overview, folded, limit)
         return {key: (points, recent.get(key)) for key, points in overview.items()}
 
@@ -155,18 +155,18 @@ class _Framer:
 
 
 def _scaled(points: int, detail: float) -> int:
-    return max(int(points * detail), _FEWEST_POINTS)
+    return max(int(points * detail), MIN_POINTS)
 
 
 def _ceiling(lines: list[Line]) -> float | None:
-    """The highest ordinary value, if a few are far above both the start and the rest, as in a divergence."""
+    """The top of the y axis if a few values are far above the first and the rest, as in a divergence."""
     curves = [line.points.y for line in lines if line.points is not None and len(line.points.y)]
     if not curves:
         return None
     values, start = np.concatenate(curves), max(abs(float(curve[0])) for curve in curves)
-    if not float(values.max()) > _BLOWN_UP * start:
+    if not float(values.max()) > _OUTLIER_FACTOR * start:
         return None
-    limit = _BLOWN_UP * max(start, float(np.quantile(np.abs(values), 0.9, method="lower")))
+    limit = _OUTLIER_FACTOR * max(start, float(np.quantile(np.abs(values), 0.9, method="lower")))
     return float(values[values <= limit].max()) if 0 < limit < float(values.max()) else None
 
 
@@ -178,7 +178,9 @@ def _part(line: Line) -> Line | None:
     return line if line.points is not None and line.points.y.any() else None
 
 
-def _future(line: Line, curve: list[list[float]], span: tuple[int, int], total: int | None) -> list[Line]:
+def _planned_line(
+    line: Line, curve: list[list[float]], span: tuple[int, int], total: int | None
+) -> list[Line]:
     start, step = span
     x, y = np.asarray(curve, np.float64)
     x, y = x[np.isfinite(x) & np.isfinite(y)], y[np.isfinite(x) & np.isfinite(y)]
@@ -219,7 +221,7 @@ def _compare(latest: dict[int, Array]) -> Ranks:
     )
 
 
-_framers: WeakKeyDictionary[Record, _Framer] = WeakKeyDictionary()
+_builders: WeakKeyDictionary[Record, _FrameBuilder] = WeakKeyDictionary()
 _lock = threading.RLock()
 
 
@@ -230,10 +232,10 @@ def frame_of(record: Record, detail: float = 1.0, *, samples: bool = True) -> Fr
     samples come slowly, may be those of the last frame.
     """
     with _lock:
-        # Taken out while it works, so that an interrupt cannot leave it half updated.
-        framer = _framers.pop(record, None) or _Framer()
-        frame = framer.frame(record, detail, samples)
-        _framers[record] = framer
+        # It is put back only after the update, so that an interrupt cannot leave a half-updated one.
+        builder = _builders.pop(record, None) or _FrameBuilder()
+        frame = builder.frame(record, detail, samples)
+        _builders[record] = builder
     return frame
 
 
@@ -243,4 +245,4 @@ def detailed_frame_of(record: Record) -> Frame:
     first, last = frame.span or (0, 0)
     lines = sum(len(panel.lines) for panel in frame.panels) or 1
     points = max(min(last - first + 1, _PAGE_POINTS // lines), limits.OVERVIEW_POINTS)
-    return _Framer(points).frame(record, 1.0, samples=True)
+    return _FrameBuilder(points).frame(record, 1.0, samples=True)

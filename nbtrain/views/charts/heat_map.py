@@ -14,13 +14,13 @@ import numpy as np
 from nbtrain.record.model import RankRecord
 from nbtrain.record.table import Arrays
 from nbtrain.views.charts.decimation import Array, Buckets
-from nbtrain.views.charts.history import Reading
+from nbtrain.views.charts.history import TableReader
 
 MAX_ROWS = 32
 MAX_COLUMNS = 96
 MAX_LABEL_CHARACTERS = 30
 # Up to this many tensors, each has a row; beyond it, a module's tensors share one.
-_FEW_TENSORS = 12
+MAX_UNGROUPED_TENSORS = 12
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Heat:
 
 def group_layers(names: Sequence[str], limit: int = MAX_ROWS) -> dict[str, str]:
     """Map each tensor's name to the label of its row: the finest level of the module tree that fits."""
-    if len(names) <= min(_FEW_TENSORS, limit):
+    if len(names) <= min(MAX_UNGROUPED_TENSORS, limit):
         return {name: name for name in names}
     paths = {name: name.split(".")[:-1] or [name] for name in names}
     chosen: dict[str, str] = {}
@@ -45,7 +45,7 @@ def group_layers(names: Sequence[str], limit: int = MAX_ROWS) -> dict[str, str]:
         level = {name: ".".join(path[:depth]) for name, path in paths.items()}
         rows = len(set(level.values()))
         if rows > limit:
-            # One row for "blocks" says nothing, so a long list of siblings is cut into ranges.
+            # A single row for all the blocks would hide their differences, so they are grouped in ranges.
             if len(set(chosen.values())) * 3 >= limit:
                 return chosen
             ranges = _ranges(list(dict.fromkeys(level.values())), limit)
@@ -120,7 +120,7 @@ class LayerHistory:
         # Series: each row's squared norms, then each row's log ratios, then the sampled steps.
         self._buckets = Buckets(MAX_COLUMNS)
         self._last_step: int | None = None
-        self._reading = Reading()
+        self._reader = TableReader()
 
     def update(self, ranks: Sequence[RankRecord]) -> bool:
         """Whether anything changed."""
@@ -128,7 +128,7 @@ class LayerHistory:
         tables = [] if table is None else [(table, table.schema)]
         changed = False
         while True:
-            fresh = self._reading.new_rows(tables)
+            fresh = self._reader.new_rows(tables)
             if fresh is not None and (not fresh or fresh[0] is None):
                 return changed
             if fresh and fresh[0] is not None and self._add(fresh[0]):
@@ -163,11 +163,11 @@ class LayerHistory:
         count = len(self._sizes)
         if not count:
             return None
-        total, values, broken = self._buckets.totals(range(2 * count + 1), columns)
+        total, values, non_finite = self._buckets.totals(range(2 * count + 1), columns)
         sampled = values[-1] > 0
-        total, values, broken = total[:, sampled], values[:, sampled], broken[:, sampled]
+        total, values, non_finite = total[:, sampled], values[:, sampled], non_finite[:, sampled]
         norm = np.where(values[:count] > 0, np.sqrt(total[:count] / values[-1]), np.nan)
-        norm[broken[:count]] = np.inf
+        norm[non_finite[:count]] = np.inf
         logs, ratios = total[count:-1], values[count:-1]
         with np.errstate(over="ignore"):
             ratio = np.where(ratios > 0, np.exp(logs / np.maximum(ratios, 1)), np.nan).astype(np.float32)

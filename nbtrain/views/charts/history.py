@@ -18,10 +18,11 @@ RECENT_STEPS = 200
 # More ranks than this are pooled into one line, whose band spans them all.
 MAX_OVERLAID_RANKS = 8
 MAX_NAMES = 256
-# The first names that are logged get a line for each rank, and full detail.
-LEADING_NAMES = 12
+# The first logged names get a line for each rank; later ones are averaged over the ranks.
+MAX_PER_RANK_NAMES = 12
 COMPARED_STEPS = 50
 
+# Columns that get a line for each rank, and those that are averaged over the ranks.
 _OVERLAID = ("loss", "grad_norm", "peak_bytes")
 _POOLED = ("step_ms", *PHASE_COLUMNS, "lr", "end_bytes", "reserved_bytes", "start_s")
 _VALUES = (*_OVERLAID, *_POOLED)
@@ -44,8 +45,8 @@ class Key(NamedTuple):
     logged: bool = False
 
 
-class Reading:
-    """How far some tables have been read."""
+class TableReader:
+    """Reads tables a few rows at a time, and remembers where it stopped in each."""
 
     def __init__(self) -> None:
         self._cursors: dict[Table, Cursor] = {}
@@ -82,7 +83,7 @@ class StepHistory:
         # Each rank's latest steps: a row for each phase, then one for peak memory.
         self.latest: dict[int, Array] = {}
         self._overlaid = overlaid
-        self._reading = Reading()
+        self._reader = TableReader()
 
     def update(self, ranks: Sequence[RankRecord], world_size: int) -> None:
         overlaid = 1 < world_size <= MAX_OVERLAID_RANKS
@@ -91,7 +92,7 @@ class StepHistory:
             for rank in ranks
             for pair in ((rank["steps"], _STEP_COLUMNS), (rank["metrics"], ("step", "name", "value")))
         ]
-        while overlaid != self._overlaid or (fresh := self._reading.new_rows(tables)) is None:
+        while overlaid != self._overlaid or (fresh := self._reader.new_rows(tables)) is None:
             self._clear(overlaid=overlaid)
         waiting: list[tuple[Array, Array, Array]] = []
         for rank, steps, metrics in zip(ranks, fresh[::2], fresh[1::2], strict=True):
@@ -123,9 +124,9 @@ class StepHistory:
         measured[0] |= rows["nan_loss"]
         measured[1] |= rows["nan_grad_norm"]
         measured[-1] = rows["skipped"]
-        lane = rank if self._overlaid else None
+        line_rank = rank if self._overlaid else None
         numbers = [
-            self._number(Key(name, lane if name in _OVERLAID else None)) if present else -1
+            self._number(Key(name, line_rank if name in _OVERLAID else None)) if present else -1
             for name, present in zip((*_VALUES, "skipped"), measured.any(1).tolist(), strict=True)
         ]
         latest = values[_COMPARED, -COMPARED_STEPS:]
@@ -146,8 +147,8 @@ class StepHistory:
         if name not in self.names and len(self.names) >= MAX_NAMES:
             self.too_many_names = True
             return -1
-        leading = self.names.setdefault(name, len(self.names)) < LEADING_NAMES
-        return self._number(Key(name, rank if leading and self._overlaid else None, logged=True))
+        per_rank = self.names.setdefault(name, len(self.names)) < MAX_PER_RANK_NAMES
+        return self._number(Key(name, rank if per_rank and self._overlaid else None, logged=True))
 
 
 class SystemHistory:
@@ -159,13 +160,13 @@ class SystemHistory:
     def _clear(self) -> None:
         self.buckets = Buckets(SYSTEM_POINTS, width=0.125)
         self.series: dict[str, int] = {}
-        self._reading = Reading()
+        self._reader = TableReader()
 
     def update(self, ranks: Sequence[RankRecord]) -> bool:
         """Whether anything changed."""
         tables = [(rank["system"], ("time_s", *_SYSTEM)) for rank in ranks]
         changed = False
-        while (fresh := self._reading.new_rows(tables)) is None:
+        while (fresh := self._reader.new_rows(tables)) is None:
             self._clear()
             changed = True
         found = [rows for rows in fresh if rows is not None]

@@ -85,7 +85,7 @@ def _picture(png: str) -> str:
 
 
 def _encode(frame: Frame, status: Status | None, *, level: int) -> str:
-    # As base64, no name of the user's can be read as markup.
+    # In base64, the user's names cannot be read as markup.
     return base64.b64encode(zlib.compress(pack(frame=frame, status=status, ramp=HEAT), level)).decode()
 
 

@@ -14,7 +14,7 @@ from nbtrain.views.palette import LIGHT
 
 Unit = Literal["", "ms", "bytes", "%", "W", "°C"]
 
-# Logged names beyond this many charts wait behind the dashboard's search box.
+# Further charts of logged names are listed under "More charts".
 OPEN_METRIC_PANELS = 6
 _NAMES_PER_PANEL = 8
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # A report must stay small, and noisy curves compress badly.
-_MOST_BYTES = 36_000
+MAX_PNG_BYTES = 36_000
 _DPI = 96
 
 
@@ -54,8 +54,8 @@ def _png(figure: Figure) -> bytes:
         # The background comes out a shade off white, which shows as a box on a white page.
         indexed.putpalette([255 if level > 250 else level for level in indexed.getpalette() or ()])
         indexed.save(file, "PNG")
-        if file.tell() <= _MOST_BYTES * 1.15:
+        if file.tell() <= MAX_PNG_BYTES * 1.15:
             break
-        scale = 0.95 * math.sqrt(_MOST_BYTES / file.tell())
+        scale = 0.95 * math.sqrt(MAX_PNG_BYTES / file.tell())
         image = image.resize((int(image.width * scale), int(image.height * scale)), Image.Resampling.BOX)
     return file.getvalue()

@@ -10,12 +10,14 @@ from nbtrain.record.model import Record
 from nbtrain.units import MISSING, format_count
 from nbtrain.views.charts.progress import Progress
 
-_MOST_FINDINGS = 3
-_MOST_NOTES = 3
+MAX_FINDINGS = 3
+MAX_NOTES = 3
 
 
 @dataclass
-class Remark:
+class Banner:
+    """A note or a finding, shown above the charts."""
+
     kind: str
     severity: str
     message: str
@@ -41,7 +43,7 @@ class Status:
     detail: str
     figures: list[tuple[str, str, str]]  # a label, a value, and what follows it in small type
     done: float | None  # from 0 to 1
-    remarks: list[Remark]
+    banners: list[Banner]
     activity: str | None = None
     heartbeat: Heartbeat | None = None
 
@@ -62,15 +64,15 @@ def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = 
         elif text:
             value, space, unit = text.partition(" ")
             figures.append((label, value, space + unit))
-    remarks = [Remark("note", "note", note) for note in notes_of(record)[:_MOST_NOTES]]
-    remarks += [Remark(f.kind, f.severity, f.message, f.advice or None) for f in findings[:_MOST_FINDINGS]]
+    banners = [Banner("note", "note", note) for note in notes_of(record)[:MAX_NOTES]]
+    banners += [Banner(f.kind, f.severity, f.message, f.advice or None) for f in findings[:MAX_FINDINGS]]
     return Status(
         name=str(record.meta.get("name") or "nbtrain"),
         status=record.status,
         detail=" · ".join(_details(record, progress)),
         figures=figures,
         done=progress.steps / progress.total if progress.total else None,
-        remarks=remarks,
+        banners=banners,
         activity=progress.activity,
     )
 

@@ -27,7 +27,7 @@ def _request(shell: Any) -> dict[str, Any]:
 
 
 def is_watched(shell: Any) -> bool:
-    """False under `%%capture`, and under nbconvert or papermill, which say that nobody can answer input()."""
+    """False under `%%capture`, and under nbconvert or papermill, whose requests do not allow input()."""
     if type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
         return False
     return bool(_request(shell).get("content", {}).get("allow_stdin", True))
@@ -70,7 +70,7 @@ class CellObserver:
     def __init__(self, shell: Any, *, on_end: Callable[[], None], on_clear: Callable[[], None]) -> None:
         self._shell, self._on_end, self._publisher = shell, on_end, shell.display_pub
         self._on_clear = on_clear
-        # The publisher's own hooks are not told of a clear in the ipykernel that Colab has.
+        # Colab's version of ipykernel does not run the publisher's hooks for clear_output.
         if not isinstance(self._publisher.clear_output, _ClearOutputHook):
             self._publisher.clear_output = _ClearOutputHook(self._publisher)
         self._clear: _ClearOutputHook = self._publisher.clear_output

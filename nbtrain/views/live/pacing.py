@@ -1,4 +1,4 @@
-"""When a view may do its next piece of work."""
+"""Rate limits for the views, so that refreshing takes only a small share of the time."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ now: Callable[[], float] = time.perf_counter
 
 
 def share_for(record: Record) -> float:
-    """The share of the time that a dashboard may take. A job's ranks train in processes of their own."""
-    return 0.05 if record.meta.get("world_size", 1) > 1 else 0.005
+    """The share of the time that making frames may take. A job's ranks train in processes of their own."""
+    return 0.05 if record.meta.get("world_size", 1) > 1 else 0.004
 
 
 class Pace:

@@ -11,7 +11,7 @@ from nbtrain.views.live.frontend import kernel_shell
 Live = Literal["auto", "widget", "image", "text"] | bool | None
 MODES = ("auto", "widget", "image", "text")
 
-# A cell that is over by then shows only its report.
+# A run that ends within this time shows only its report.
 _AUTO_WAIT_S = 1.0
 
 
@@ -35,7 +35,7 @@ def check_live(live: object) -> str | None:
 
 
 def open_view(record: Record, live: Live | str, *, report: bool) -> View:
-    """A view of `record` that shows nothing until it is refreshed or closed."""
+    """A view of `record` that stays blank until it is refreshed or closed."""
     mode = check_live(live)
     wait_s = _AUTO_WAIT_S if mode == "auto" else 0.0
     shell = kernel_shell()

@@ -1,4 +1,4 @@
-"""The dashboard as a Jupyter widget, and the feed that keeps it up to date."""
+"""The dashboard as a Jupyter widget, and the feed of frames that keeps it up to date."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from nbtrain.views.live.pacing import Pace, share_for
 from nbtrain.views.palette import HEAT
 
 _FRAME_EVERY_S = 0.3
-# System load and gradients are sampled slowly, so at full pace one frame in this many reads them.
+# System load and gradients are sampled slowly, so only one frame in this many reads them.
 _SAMPLES_EVERY = 4
 _FINDINGS_EVERY_S = 3.0
 _FINDINGS_STEPS = 500
@@ -79,7 +79,7 @@ class Feed:
     def __init__(self, record: Record) -> None:
         share = share_for(record)
         self._pace = Pace(_FRAME_EVERY_S, share=share, wait_s=_FRAME_EVERY_S)
-        self._findings_pace = Pace(_FINDINGS_EVERY_S, share=share / 3, wait_s=_FINDINGS_EVERY_S / 2)
+        self._findings_pace = Pace(_FINDINGS_EVERY_S, share=share / 4, wait_s=_FINDINGS_EVERY_S / 2)
         self._findings: list[Finding] = []
         self._sent, self._samples_pace = 0, Pace(0)
         self.frame: Frame

@@ -31,7 +31,7 @@ def report_bundle(record: Record) -> dict[str, Any]:
         return {**forms, "image/png": picture[1]} if picture else forms
 
     sections = list(report.sections)
-    # Folded detail gives way first, and the longest of it first.
+    # Leave out folded sections first, the longest of them first.
     spare = [index for index, section in enumerate(sections) if section.title and not _has_media(section)]
     spare.sort(key=lambda index: (sections[index].folded, len(repr(sections[index].blocks))))
     while spare:

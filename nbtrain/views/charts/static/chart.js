@@ -2,7 +2,7 @@
 import uPlot from "uplot";
 import { button, element, press, refill, swatch } from "./dom.js";
 import { clockTime, logTicks, number, quantity, roundTicks, whole } from "./format.js";
-import { markAbove, markBroken, markLevel, markPoints, markSkipped } from "./marks.js";
+import { markAbove, markNonFinite, markLevel, markPoints, markSkipped } from "./marks.js";
 import { Plot } from "./plot.js";
 import { nearest, pointsFor, quantile, smooth, stackUp, thinned, valuesWithin } from "./series.js";
 import { chartSettings } from "./settings.js";
@@ -13,7 +13,7 @@ const MAX_POINTS = 384;
 const MAX_STACK_POINTS = 96;
 // A line with no more points than this in view, such as a validation loss, shows each as a dot.
 const FEW_POINTS = 24;
-const BROKEN = { nan: "NaN", inf: "∞" };
+const NON_FINITE = { nan: "NaN", inf: "∞" };
 
 export class Chart extends Plot {
   constructor(board, panel) {
@@ -148,13 +148,13 @@ export class Chart extends Plot {
       const from = few ? 0 : board.running || line.x.length === 1 ? -1 : line.x.length;
       markPoints(plot, Array.from(line.x.slice(from)), Array.from(line.drawn.slice(from), (y) => this.scaled(y)), board.colour(line.colour));
       for (const edge of [line.high, line.low]) if (edge && panel.noisy) this.markSpikes(plot, line, edge);
-      for (const kind in BROKEN) markBroken(plot, line[kind], kind, board.colour("critical"));
+      for (const kind in NON_FINITE) markNonFinite(plot, line[kind], kind, board.colour("critical"));
     }
     if (panel.skips) markSkipped(plot, board.frame.skipped, board.colour("warning"));
     plot.ctx.restore();
   }
 
-  // One step in a bucket of thousands moves only the band's thin edge, so a rare far reach gets a dot.
+  // One outlier among thousands of merged steps moves only the band's thin edge, so it also gets a dot.
   markSpikes(plot, line, edge) {
     const reach = (index) => Math.abs((this.scaled(edge[index]) ?? NaN) - (this.scaled(line.y[index]) ?? NaN));
     const far = [...line.x.keys()].filter((index) => reach(index) > 0.35 * (this.yRange[1] - this.yRange[0]));
@@ -170,7 +170,7 @@ export class Chart extends Plot {
     const keys = [
       threshold != null && [`clip at ${number(threshold)}`, "warning", "dash"],
       skips && this.board.frame.skipped && ["skipped", "warning", "tick"],
-      ...Object.entries(BROKEN).map(([kind, label]) => lines.some((line) => line[kind]?.length) && [label, "critical", kind]),
+      ...Object.entries(NON_FINITE).map(([kind, label]) => lines.some((line) => line[kind]?.length) && [label, "critical", kind]),
     ].filter(Boolean);
     refill(this.legend, [toggles, keys], () => [
       ...toggles.map(([label, colour, shape, shown]) => {
@@ -194,9 +194,9 @@ export class Chart extends Plot {
     return this.lines.filter((line) => line.shown && Boolean(line.planned) === ahead).flatMap((line) => {
       const index = nearest(line.x, x);
       const distance = index < 0 ? Infinity : Math.abs(line.x[index] - x);
-      for (const [kind, text] of Object.entries(BROKEN)) {
+      for (const [kind, text] of Object.entries(NON_FINITE)) {
         const at = line[kind]?.[nearest(line[kind], x)];
-        if (Math.abs(at - x) <= Math.max(distance, 3 * pixel)) return [{ line, at, text, broken: true }];
+        if (Math.abs(at - x) <= Math.max(distance, 3 * pixel)) return [{ line, at, text, nonFinite: true }];
       }
       return index < 0 ? [] : [{ line, index, at: line.x[index], text: quantity(line.y[index], this.panel.unit) }];
     });
@@ -207,18 +207,18 @@ export class Chart extends Plot {
     if (!line) return {};
     const points = line.recent?.x.length ? line.recent : line.points;
     const last = (values) => values?.at(-1) ?? -Infinity;
-    const kind = Object.keys(BROKEN).find((kind) => Math.max(last(line.recent?.[kind]), last(line.points[kind])) > last(points.x));
-    if (kind) return { text: BROKEN[kind], broken: true };
+    const kind = Object.keys(NON_FINITE).find((kind) => Math.max(last(line.recent?.[kind]), last(line.points[kind])) > last(points.x));
+    if (kind) return { text: NON_FINITE[kind], nonFinite: true };
     return points.y.length ? { text: quantity(points.y.at(-1), this.panel.unit) } : {};
   }
 
   // Shows the values at `x`, or the latest ones.
   follow(x) {
     const readings = x == null ? [] : this.readings(x);
-    const { text = "", broken = false } = readings[0] ?? this.latest();
+    const { text = "", nonFinite = false } = readings[0] ?? this.latest();
     this.value.textContent = text;
-    this.value.classList.toggle("nbd-broken", broken);
-    const dots = readings.filter((reading) => !reading.broken && !this.panel.stacked);
+    this.value.classList.toggle("nbd-non-finite", nonFinite);
+    const dots = readings.filter((reading) => !reading.nonFinite && !this.panel.stacked);
     this.cross(x, dots.map(({ line, index, at }) => [at, this.scaled(line.drawn[index]) ?? NaN, line.colour]));
   }
 
@@ -229,7 +229,7 @@ export class Chart extends Plot {
     const { frame } = this.board;
     const closest = readings.reduce((a, b) => (Math.abs(b.at - x) < Math.abs(a.at - x) ? b : a));
     const merged = ({ line, index, at }) => line.low && line.low[index] < line.high[index] && !(at >= line.singleFrom);
-    const rough = !closest.broken && (merged(closest) || !Number.isInteger(closest.at));
+    const rough = !closest.nonFinite && (merged(closest) || !Number.isInteger(closest.at));
     const skipped = skips && frame.skipped?.some((step) => Math.abs(step - closest.at) <= (rough ? frame.bucket_steps / 2 : 0));
     const heading = this.timed ? clockTime(closest.at) : `${rough ? "around step" : "step"} ${whole(closest.at)}`;
     const rows = readings.map((reading) => {

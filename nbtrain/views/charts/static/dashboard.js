@@ -12,12 +12,12 @@ import { settingsFor } from "./settings.js";
 // The widths from which the grid has two, three and four columns.
 const BREAKPOINTS = [540, 820, 1360];
 
-// Which cards take two columns, so that no row has a hole: the favourites if they fit, else the last ones.
-function widened(count, columns, favourites) {
+// Which cards take two columns, so that every row is full: the preferred ones if they fit, else the last ones.
+function widened(count, columns, preferred) {
   const spare = (columns - (count % columns)) % columns;
   const last = Array.from({ length: spare }, (_, index) => count - 1 - index);
   const fits = (wide) => wide.every((index) => (index + wide.filter((other) => other < index).length) % columns < columns - 1);
-  const choices = [favourites, favourites.slice(0, 1)].map((first) => [...new Set([...first, ...last])].slice(0, spare));
+  const choices = [preferred, preferred.slice(0, 1)].map((first) => [...new Set([...first, ...last])].slice(0, spare));
   return choices.find(fits) ?? last;
 }
 

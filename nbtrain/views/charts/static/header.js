@@ -70,8 +70,8 @@ export class Header {
     this.done.style.width = `${100 * status.done}%`;
     this.progress.setAttribute("aria-valuenow", Math.round(100 * (status.done ?? 0)));
     const message = silent && explainSilence(pulse);
-    const remarks = [...(message ? [{ kind: "silence", severity: "note", message }] : []), ...status.remarks];
-    refill(this.findings, remarks, () => remarks.map((remark) => this.remark(remark)));
+    const banners = [...(message ? [{ kind: "silence", severity: "note", message }] : []), ...status.banners];
+    refill(this.findings, banners, () => banners.map((banner) => this.banner(banner)));
   }
 
   kernelGone() {
@@ -84,9 +84,9 @@ export class Header {
   }
 
   // The advice folds away, so that a finding does not push the charts out of sight.
-  remark({ kind, severity, message, advice }) {
-    const line = element(advice ? "summary" : "div", "said", element("span", "severity", severity), element("span", "message", ...withCode(message)));
-    const node = element(advice ? "details" : "div", "remark", line, advice && element("div", "advice", ...withCode(advice)));
+  banner({ kind, severity, message, advice }) {
+    const line = element(advice ? "summary" : "div", "banner-line", element("span", "severity", severity), element("span", "message", ...withCode(message)));
+    const node = element(advice ? "details" : "div", "banner", line, advice && element("div", "advice", ...withCode(advice)));
     node.dataset.severity = severity;
     node.open = this.unfolded.has(kind);
     node.addEventListener("toggle", () => this.unfolded[node.open ? "add" : "delete"](kind));

@@ -65,14 +65,14 @@ export class HeatMap extends Plot {
 
   drawLegend() {
     const [low, high] = this.limits.map((limit) => number(limit, 2));
-    const [zero, broken] = [this.cells.includes(0), this.cells.includes(Infinity)];
-    refill(this.legend, [low, high, zero, broken], () => {
+    const [zero, nonFinite] = [this.cells.includes(0), this.cells.includes(Infinity)];
+    refill(this.legend, [low, high, zero, nonFinite], () => {
       const ramp = element("span", "ramp");
       ramp.style.background = `linear-gradient(90deg, ${this.board.ramp})`;
       return [
         element("span", "key", low, ramp, high),
         ...(zero ? [element("span", "key", swatch("border", "box"), "zero")] : []),
-        ...(broken ? [element("span", "key", swatch("critical", "box"), "not finite")] : []),
+        ...(nonFinite ? [element("span", "key", swatch("critical", "box"), "not finite")] : []),
       ];
     });
   }
@@ -87,7 +87,7 @@ export class HeatMap extends Plot {
   decorate(plot) {
     const { ctx, bbox } = plot;
     const { x, rows } = this.heat;
-    // A column reaches halfway to each neighbour. The last does not cover steps that await their sample.
+    // A column reaches halfway to each neighbour. The last one stops short of steps that have no sample yet.
     const end = x.length > 1 ? x.at(-1) + (this.board.running ? 1 : 2) * (x.at(-1) - x.at(-2)) : this.xRange[1];
     const edge = (column) => {
       if (column === 0) return bbox.left;
@@ -99,15 +99,15 @@ export class HeatMap extends Plot {
     ctx.beginPath();
     ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
     ctx.clip();
-    // Broken cells go last and are widened, so that no neighbour covers one.
-    for (const broken of [false, true]) {
+    // Non-finite cells go last and are widened, so that no neighbour covers one.
+    for (const nonFinite of [false, true]) {
       this.cells.forEach((value, index) => {
-        if (Number.isNaN(value) || (value === Infinity) !== broken) return;
+        if (Number.isNaN(value) || (value === Infinity) !== nonFinite) return;
         const [row, column] = [Math.floor(index / x.length), index % x.length];
         const [left, right] = [edge(column), edge(column + 1)];
         if (right < left) return;
         ctx.fillStyle = this.fillOf(value);
-        ctx.fillRect(left, top(row), Math.max(right - left, broken ? 2 * uPlot.pxRatio : 0), top(row + 1) - top(row) - 1);
+        ctx.fillRect(left, top(row), Math.max(right - left, nonFinite ? 2 * uPlot.pxRatio : 0), top(row + 1) - top(row) - 1);
       });
     }
     ctx.restore();

@@ -18,7 +18,7 @@ function triangle(ctx, x, y, size) {
 }
 
 // A rule down the chart, under a cross for NaN and a triangle for infinity.
-export function markBroken(plot, xs, kind, colour) {
+export function markNonFinite(plot, xs, kind, colour) {
   const { ctx, bbox } = plot;
   const unit = uPlot.pxRatio;
   ctx.fillStyle = ctx.strokeStyle = colour;

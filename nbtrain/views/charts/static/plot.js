@@ -73,7 +73,7 @@ export class Plot {
     };
   }
 
-  // It only grows, so that the chart does not twitch as the ticks change.
+  // It only grows, so that the chart does not shift when the ticks change.
   widthOf(labels) {
     const widest = Math.max(0, ...(labels ?? []).map((label) => ruler.measureText(label).width));
     return (this.axisWidth = Math.max(this.axisWidth ?? 34, Math.ceil(widest) + 8));
