@@ -82,7 +82,7 @@ def _static(output: NotebookNode, keep_charts: bool) -> Iterator[NotebookNode]:
     else:
         # A viewer shows one form of each output, so text and picture become two.
         text, picture = output.data.get("text/plain", ""), output.data.get("image/png")
-        only_a_picture = picture and "text/html" not in output.data
+        only_a_picture = picture and "nbt-report" not in output.data.get("text/html", "")
         if text and not (only_a_picture and text.startswith("<")):
             yield new_output("display_data", {"text/plain": text})
         if picture and (keep_charts or only_a_picture):

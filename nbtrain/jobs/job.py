@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from nbtrain.errors import ArgumentError, NbtrainError
 from nbtrain.jobs.execution import Conclusion, Execution
-from nbtrain.jobs.output.echo import open_echo
+from nbtrain.jobs.output.echo import Echo
 from nbtrain.jobs.output.endings import describe_failure, describe_stop, mark_ranks
 from nbtrain.jobs.output.logs import LogReader
 from nbtrain.jobs.output.stacks import Stacks
@@ -75,6 +75,7 @@ class Job:
         self,
         execution: Execution,
         launch: Launch,
+        echo: Echo,
         following: Following,
         namespace: dict[str, Any] | None,
         *,
@@ -82,7 +83,7 @@ class Job:
     ) -> None:
         self._namespace = namespace
         self._execution, self._launch, self._following = execution, launch, following
-        self._echo = open_echo(execution.folder.log(0), background=background)
+        self._echo = echo
         self._echo_pace = Pace(0.5 if background else 0.1, share=0.1)
         self._lock = threading.RLock()
         self._conclusion: Conclusion | None = None

@@ -22,6 +22,7 @@ from nbtrain.jobs.engines import choose_engine
 from nbtrain.jobs.execution import Execution
 from nbtrain.jobs.folder import Spec
 from nbtrain.jobs.job import Job, running_jobs
+from nbtrain.jobs.output.echo import open_echo
 from nbtrain.jobs.tasks import Call, Task
 from nbtrain.record.files import PathLike
 from nbtrain.record.folder import Launch, describe_launch, new_launch
@@ -130,8 +131,10 @@ def start_job(
         execution.start(launch.path)
         if chosen.commands:
             print("Start one of these on each other machine:", *chosen.commands, sep="\n  ")
+        # Both take their place in the cell at once, and a failure's traceback belongs above the report.
+        echo = open_echo(execution.folder.log(0), background=not wait)
         following = Following(launch.path, live, report=report)
-        job = Job(execution, launch, following, namespace, background=not wait)
+        job = Job(execution, launch, echo, following, namespace, background=not wait)
     finally:
         if job is None:
             # Ranks that have started take the folder's removal for a request to stop.
