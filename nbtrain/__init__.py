@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     from nbtrain.session.run import Run, last_run, load
     from nbtrain.session.schedule import Schedule
     from nbtrain.session.timing import Timing, timed
+    from nbtrain.tuning.result import Tuning
     from nbtrain.tuning.sweeps import Sweep, sweep
+    from nbtrain.tuning.tuner import tune
 
 # Each name is imported when first used, so that `import nbtrain` costs next to nothing.
 _HOMES = {
@@ -45,7 +47,9 @@ _HOMES = {
     "errors": ("NbtrainError", "NbtrainWarning"),
     "jobs.job": ("Job", "RankError", "running_jobs"),
     "jobs.launch": ("spawn",),
+    "tuning.result": ("Tuning",),
     "tuning.sweeps": ("Sweep", "sweep"),
+    "tuning.tuner": ("tune",),
     "memory.freeing": ("free_memory",),
     "memory.holding": ("holders",),
     "memory.status": ("memory_status",),
@@ -82,6 +86,7 @@ __all__ = [
     "Schedule",
     "Sweep",
     "Timing",
+    "Tuning",
     "__version__",
     "attach",
     "bench",
@@ -105,6 +110,7 @@ __all__ = [
     "sweep",
     "timed",
     "train",
+    "tune",
 ]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nbtrain.errors import ArgumentError, NbtrainError
 from nbtrain.session.flags import add_profile_flags, profile_arguments
+from nbtrain.tuning.flags import add_tune_flags, tune_arguments
 from nbtrain.version import __version__
 
 
@@ -31,6 +32,15 @@ def _run(flags: argparse.Namespace) -> int:
         error = script.execute()
         profiling.__exit__(None if error is None else type(error), error, None)
     return script.exit_code(error)
+
+
+def _tune(flags: argparse.Namespace) -> int:
+    from nbtrain.session.scripts import Script
+    from nbtrain.tuning.launcher import ScriptTask
+    from nbtrain.tuning.tuner import tune_task
+
+    tuning = tune_task(ScriptTask(Script(flags.script, flags.args)), **tune_arguments(flags), report=True)
+    return 130 if tuning.status == "interrupted" else 0
 
 
 def _report(flags: argparse.Namespace) -> int:
@@ -81,6 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script")
     run.add_argument("args", nargs=argparse.REMAINDER, default=[], help="passed to the script")
     run.set_defaults(command=_run)
+
+    tune = commands.add_parser("tune", help="try settings on a script", allow_abbrev=False)
+    add_tune_flags(tune)
+    tune.add_argument("script")
+    tune.add_argument("args", nargs=argparse.REMAINDER, default=[], help="passed to the script")
+    tune.set_defaults(command=_tune)
 
     report = commands.add_parser("report", help="print the report of a saved run", allow_abbrev=False)
     report.add_argument("path", help="a run's folder, or a --save folder for its newest run")

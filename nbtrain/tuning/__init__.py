@@ -1,1 +1,1 @@
-"""Trying settings in other processes."""
+"""Trying settings in other processes: `tune` on unchanged code, and `sweep` on a grid."""

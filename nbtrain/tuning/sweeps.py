@@ -15,18 +15,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nbtrain.devices import cuda_started, synchronize_all
+from nbtrain.devices import synchronize_all
 from nbtrain.errors import ArgumentError, ArgumentTypeError
-from nbtrain.jobs import placement
-from nbtrain.jobs.engines import Engine
-from nbtrain.jobs.execution import Conclusion, Execution
-from nbtrain.jobs.folder import Spec
+from nbtrain.jobs.execution import Conclusion
 from nbtrain.jobs.launch import count_of, crowded_cards, seconds
 from nbtrain.jobs.tasks import Answer, Task
 from nbtrain.session.benchmark import bench
+from nbtrain.tuning.processes import choose_device, run_alone, status_of
 from nbtrain.units import format_count, format_ms
 from nbtrain.views.live.frontend import Output, kernel_shell
-from nbtrain.views.report.sweep import Trial, choice_text, fastest, plot_sweep, sweep_html, sweep_text
+from nbtrain.views.report.sweep import Trial, choice_text, fastest, plot_sweep, sweep_html, sweep_text, ties
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,8 +37,8 @@ _COLUMNS = (
     *("status", "step_ms", "iqr_ms", "steps_per_s", "samples_per_s", "peak_bytes", "setup_ms"),
     *("first_step_ms", "break_even_steps", "break_even_against", "error"),
 )
-# A start that is dearer by less than this is noise, not a cost to be earned back.
-_NOTICEABLE_MS = 100.0
+# A start-up that is longer by less than this is noise, not a cost to be earned back.
+MIN_STARTUP_MS = 100.0
 
 
 class Sweep:
@@ -67,6 +65,11 @@ class Sweep:
         """The choice with the highest throughput, as arguments for `make_step`; None if none ran."""
         trial = fastest(self._trials)
         return None if trial is None else dict(trial.choice)
+
+    @property
+    def ties(self) -> list[Choice]:
+        """The other choices whose throughput is within the noise of `best`'s."""
+        return [dict(trial.choice) for trial in ties(self._trials)]
 
     @property
     def logs(self) -> list[str]:
@@ -107,6 +110,7 @@ class _Measurement(Task):
             {
                 "step_ms": result.median_ms,
                 "iqr_ms": result.iqr_ms,
+                "times_ms": tuple(result.samples_ms),
                 "peak_bytes": math.nan if result.peak_bytes is None else result.peak_bytes,
                 "setup_ms": setup_ms,
                 "first_step_ms": result.first_ms,
@@ -136,9 +140,8 @@ def sweep(
     choices = _choices(make_step, grid)
     sizes = _samples(choices, samples)
     steps = None if steps is None else count_of("steps", steps)
-    asked = placement.device_name(device)
-    place = str(placement.own_device(asked or _default_device(), 1, 0))
-    spec = Spec(1, 1, place, alone=True, timeout=seconds(timeout))
+    place, timeout = choose_device(device), seconds(timeout)
+    asked = None if device is None else place
     if place.startswith("cuda"):
         crowded_cards()
     trials: list[Trial] = []
@@ -147,19 +150,13 @@ def sweep(
     try:
         for choice, size in zip(choices, sizes, strict=True):
             progress.begin(trials, choice)
-            conclusion = _run(_Measurement(make_step, choice, steps, asked and place), spec)
+            conclusion = run_alone(_Measurement(make_step, choice, steps, asked), place, timeout)
             trials.append(replace(_trial(choice, conclusion), samples=size))
             details = conclusion.failure.details if conclusion.failure else ""
             logs.append(conclusion.logs[0] + details)
     finally:
         progress.end(trials)
     return Sweep(trials, logs)
-
-
-def _default_device() -> str | None:
-    if cuda_started():
-        return f"cuda:{torch.cuda.current_device()}"
-    return "mps" if torch.backends.mps.is_available() else None
 
 
 def _choices(make_step: Callable[..., Any], grid: Any) -> list[Choice]:
@@ -206,28 +203,12 @@ def _samples(choices: Sequence[Choice], samples: Callable[..., float] | None) ->
     return [float(samples(**choice)) for choice in choices]
 
 
-def _run(task: Task, spec: Spec) -> Conclusion:
-    execution = Execution(task, spec, Engine())
-    try:
-        execution.start()
-        while not execution.is_over():
-            time.sleep(0.02)
-        return execution.conclude()
-    except BaseException:
-        execution.stop()
-        raise
-    finally:
-        execution.close()
-
-
 def _trial(choice: Choice, conclusion: Conclusion) -> Trial:
     answer, failure = conclusion.answers[0], conclusion.failure
     if answer is not None:
         return Trial(choice, "ok", **answer.value)
     assert failure is not None
-    status = "crashed" if failure.type in ("Crash", "Exit") else "failed"
-    status = "timeout" if failure.timed_out else "out of memory" if failure.out_of_memory else status
-    return Trial(choice, status, failure.summary.removeprefix("raised "))
+    return Trial(choice, *status_of(failure))
 
 
 def _with_break_even(trials: Sequence[Trial]) -> list[Trial]:
@@ -243,7 +224,7 @@ def _with_break_even(trials: Sequence[Trial]) -> list[Trial]:
             if other.status == "ok"
             and (other.samples == trial.samples or math.isnan(trial.samples))
             and len(differences := _differences(other.choice, trial.choice)) == 1
-            and start_ms(trial) - start_ms(other) > _NOTICEABLE_MS
+            and start_ms(trial) - start_ms(other) > MIN_STARTUP_MS
         ]
         if not rivals:
             return trial

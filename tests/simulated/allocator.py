@@ -109,10 +109,10 @@ class Allocator:
         wanted = (
             2 * MIB if pool == "small_pool" else 20 * MIB if size < 10 * MIB else _round_up(size, 2 * MIB)
         )
-        if self.reserved + wanted > self.gpu.total_bytes:
+        if self.reserved + wanted > self.gpu.total_bytes * self.gpu.memory_fraction:
             self.retries += 1
             self.empty_cache()
-        if self.reserved + wanted > self.gpu.total_bytes:
+        if self.reserved + wanted > self.gpu.total_bytes * self.gpu.memory_fraction:
             self.ooms += 1
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {wanted / MIB:.2f} MiB.")
         self.segments.append(Segment(pool, wanted))

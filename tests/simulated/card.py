@@ -29,6 +29,7 @@ class Gpu:
     name: str = "Simulated card"
     capability: tuple[int, int] = (8, 0)
     total_bytes: int = 16_000 * MIB
+    memory_fraction: float = 1.0  # as `set_per_process_memory_fraction` sets it
     utilization: int | None = 97  # None: the share of the time that kernels really took
     power_w: float = 250.0
     power_limit_w: float = 400.0

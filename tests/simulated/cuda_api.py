@@ -66,6 +66,7 @@ def cuda_stand_ins(card):
         "_cuda_sleep": lambda cycles: card.kernel(cycles / _CYCLES_PER_MS, name="spin_kernel"),
         "_cuda_emptyCache": empty_cache,
         "_cuda_clearCublasWorkspaces": card.workspaces.clear,
+        "_cuda_setMemoryFraction": lambda share, index: setattr(card.gpus[index], "memory_fraction", share),
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_memoryStats": lambda index: allocator(index).snapshot(),
         "_cuda_memorySnapshot": lambda *_: {
@@ -108,4 +109,5 @@ def cuda_stand_ins(card):
         *((torch._C, name, value) for name, value in private.items()),
         *((torch.cuda, name, value) for name, value in public.items()),
         (torch.cuda.random, "_lazy_init", card.start),
+        (torch.cuda.memory, "_lazy_init", card.start),
     ]

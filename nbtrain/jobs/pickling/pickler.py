@@ -13,8 +13,8 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from multiprocessing import context, reduction
@@ -50,6 +50,7 @@ class _Packing:
 
 _state: ContextVar[_Packing] = ContextVar("packing")
 _arrival: ContextVar[tuple[torch.device, Sequence[Any]]] = ContextVar("arrival")
+_substitute: ContextVar[Callable[[Any], Any] | None] = ContextVar("substitute", default=None)
 
 
 class _Main:
@@ -74,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):
             return _original, (state.tokens[id(obj)],)
         if kind is torch.Tensor:
             return state.slices.reduce(obj)
+        if (reduce := _substitute.get()) is not None and (stand_in := reduce(obj)) is not NotImplemented:
+            return stand_in
         if kind is types.CodeType:
             # cloudpickle would erase the file name, and with it tracebacks and line labels.
             name = obj.co_filename
@@ -138,6 +141,11 @@ def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def substituting(reduce: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Inside it, `pack` asks `reduce` about each object first, as a pickler asks its `reducer_override`."""
+    return _set(_substitute, reduce)
 
 
 def pack(

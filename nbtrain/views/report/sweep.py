@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from nbtrain.analysis.intervals import speed_ratio
 from nbtrain.units import MISSING, format_bytes, format_count, format_ms
 from nbtrain.views.palette import LIGHT
 from nbtrain.views.report.blocks import (
@@ -45,6 +48,7 @@ class Trial:
     break_even_steps: float = math.nan
     break_even_against: str | None = None
     source: str = ""  # the device, the clock and the kind of memory
+    times_ms: tuple[float, ...] = ()  # of the timed steps
 
     @property
     def steps_per_s(self) -> float:
@@ -61,6 +65,21 @@ class Trial:
 
 def fastest(trials: Sequence[Trial]) -> Trial | None:
     return max((trial for trial in trials if trial.status == "ok"), key=lambda t: t.throughput, default=None)
+
+
+def ties(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that the fastest may have beaten by luck: the 95% interval of the ratio includes 1."""
+    best = fastest(trials)
+
+    def per_sample(trial: Trial) -> Any:
+        return np.maximum(trial.times_ms, 1e-6) / (trial.samples if trial.samples > 0 else 1)
+
+    rivals = [trial for trial in trials if trial.times_ms and trial is not best]
+    if best is None or not best.times_ms:
+        return []
+    return [
+        trial for trial in rivals if speed_ratio([per_sample(trial)], [per_sample(best)], np.median).low <= 1
+    ]
 
 
 def _value(value: Any) -> str:
@@ -83,7 +102,12 @@ def _rate(value: float) -> str:
 def headline(trials: Sequence[Trial]) -> str:
     if (best := fastest(trials)) is None:
         return f"None of {format_count(len(trials), 'choice')} ran"
-    return f"Fastest: {choice_text(best.choice)}, at {_rate(best.throughput)} {_unit(trials)}"
+    text = f"Fastest: {choice_text(best.choice)}, at {_rate(best.throughput)} {_unit(trials)}"
+    if not (close := ties(trials)):
+        return text
+    others = f" and of {format_count(len(close) - 1, 'other choice')}" if len(close) > 1 else ""
+    runner_up = max(close, key=lambda trial: trial.throughput)
+    return f"{text}; that is within the noise of {choice_text(runner_up.choice)}{others}"
 
 
 def _break_even(trial: Trial) -> str:

@@ -158,3 +158,15 @@ def test_the_table_and_the_plot_lead_with_the_fastest_and_keep_text_as_text():
 def test_bad_arguments_are_named(grid, options, message):
     with pytest.raises((ArgumentError, ArgumentTypeError), match=message):
         sweep(lambda size: print, grid, **options)
+
+
+def test_a_winner_within_the_noise_is_called_so():
+    def jittery(step_ms, size):
+        times = tuple(step_ms * factor for factor in (0.9, 1.1, 1.0, 0.95, 1.05) * 4)
+        return Trial({"batch_size": size}, "ok", None, size, step_ms, 1.0, 1e9, 1.0, step_ms, times_ms=times)
+
+    result = Sweep([jittery(10, 8), jittery(19.8, 16), jittery(10, 4)], [])
+
+    assert (result.best, result.ties) == ({"batch_size": 16}, [{"batch_size": 8}])
+    assert repr(result).splitlines()[0].endswith("samples/s; that is within the noise of batch_size=8")
+    assert Sweep([jittery(10, 8), jittery(10, 4)], []).ties == []

@@ -1,0 +1,1 @@
+"""Keeps a trial away from the user's files and experiment trackers."""

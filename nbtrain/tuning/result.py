@@ -1,0 +1,92 @@
+"""`Tuning`: what `tune` found."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from nbtrain.views.report.tuning import Outcome, plot_tuning, tuning_html, tuning_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_COLUMNS = (
+    *("settings", "status", "speedup", "step_ms", "peak_bytes", "loss_agrees", "numerics", "verdict"),
+    *("startup_ms", "break_even_steps", "trials", "error"),
+)
+
+
+class Tuning:
+    """What `tune` or `%%gputune` found. It shows itself as a report.
+
+    tuning = nbtrain.tune(train)
+    tuning.best, tuning.speedup, tuning.interval
+    print(tuning.code)
+    """
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The settings to use, by name. Empty when nothing helps."""
+        return dict(self._outcome.best)
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster a step is with `best`: 1.0 if that is empty, NaN if it was not measured."""
+        return self._outcome.speedup
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `speedup`."""
+        return self._outcome.interval
+
+    @property
+    def code(self) -> str:
+        """The lines to change for `best`, each under a comment that says where."""
+        return self._outcome.code
+
+    @property
+    def max_batch_size(self) -> int | None:
+        """With ``goal="memory"``, the largest batch size that ran within the limit."""
+        return self._outcome.max_batch_size
+
+    @property
+    def status(self) -> str:
+        """ "finished" or "interrupted"."""
+        return self._outcome.status
+
+    @property
+    def not_tried(self) -> dict[str, str]:
+        """The settings that got no trial, each with the reason."""
+        return dict(self._outcome.not_tried)
+
+    @property
+    def tracebacks(self) -> list[str]:
+        """For each row of `table`, the traceback of its failure, or ""."""
+        return [row.details for row in self._outcome.rows]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each combination that was tried, the baseline first, and a column for each setting."""
+        import pandas as pd
+
+        rows = self._outcome.rows
+        names = list(dict.fromkeys(name for row in rows for name in row.settings))
+        values = [[row.settings.get(name, math.nan) for name in names] for row in rows]
+        figures = [[getattr(row, name) for name in _COLUMNS] for row in rows]
+        return pd.DataFrame(
+            [a + b for a, b in zip(values, figures, strict=True)], columns=[*names, *_COLUMNS]
+        )
+
+    def plot(self) -> Figure:
+        """Each combination's speed-up and peak memory, as a matplotlib figure."""
+        return plot_tuning(self._outcome)
+
+    def __repr__(self) -> str:
+        return tuning_text(self._outcome)
+
+    def _repr_html_(self) -> str:
+        return tuning_html(self._outcome)

@@ -1,0 +1,45 @@
+"""`compile`: `torch.compile` on the model."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from nbtrain.tuning.editor import Editor
+from nbtrain.tuning.measurements import Choice
+from nbtrain.tuning.settings.base import Setting, no_model
+from nbtrain.tuning.survey import Survey
+from nbtrain.tuning.trial.hooks import Hooks
+from nbtrain.tuning.trial.surveyor import is_built_in
+
+
+def _compile(model: nn.Module) -> None:
+    # `Module.compile` skips a `forward` that is torch's own, and so would leave a Sequential as it is.
+    if is_built_in(model):
+        model.forward = torch.compile(model.forward)
+    else:
+        model.compile()
+
+
+class Compile(Setting):
+    name = "compile"
+    # It often gains the most, but one trial of it can take longer than all the others together.
+    promise = 0.0
+
+    def obstacle(self, survey: Survey, chosen: Choice) -> str | None:
+        return "the code is compiled already" if survey.compiled else no_model(survey)
+
+    def apply(self, value: bool, hooks: Hooks, survey: Survey) -> None:
+        hooks.on_model.append(_compile)
+
+    def write(self, value: bool, editor: Editor, survey: Survey) -> None:
+        if survey.framework == "transformers":
+            editor.set_trainer_argument("torch_compile", "True")
+            return
+        for model in survey.models:
+            # In place where that works, so that the names in the model's checkpoints stay the same.
+            line = "{model} = torch.compile({model})" if model.built_in else "{model}.compile()"
+            editor.add_for_model(model, line)
+
+    def describe(self, value: bool) -> str:
+        return "torch.compile"

@@ -1,0 +1,109 @@
+"""What the first trial learns about the training code. Settings decide from it whether they apply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbtrain.jobs.output.stacks import Frame
+
+# The user's frames, outermost first.
+Stack = tuple[Frame, ...]
+
+
+class LoaderKey(NamedTuple):
+    """Identifies a DataLoader from one trial to the next, and one that is built anew for each epoch."""
+
+    dataset: str
+    samples: int | None
+    sampler: str
+    batch_size: int | None
+
+
+@dataclass
+class Origin:
+    """Where to look in the user's source for the call that made an object."""
+
+    class_name: str
+    made_at: Frame | None = None  # None if it was made before the trial
+    variables: list[str] = field(default_factory=list)
+
+
+@dataclass
+class LoaderFacts:
+    key: LoaderKey
+    origin: Origin
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    iterable: bool = False
+    batches: int | None = None  # in an epoch
+    training: bool = False
+    wait_share: float = 0.0  # of the trial's time
+    reused: bool = False  # the same object served several epochs
+    dataset_changes: bool = False  # between epochs, as by `set_epoch`
+
+
+@dataclass
+class ModelFacts:
+    """A module with trainable parameters that was called from outside any other module."""
+
+    class_name: str
+    expression: str | None = None  # "model" or "system.encoder"
+    named_at: Frame | None = None  # the frame in which that expression is valid
+    built_in: bool = False
+    float32: bool = True
+    convolutions: bool = False  # of any dimension
+    image_convolutions: bool = False
+    channels_last: bool = False
+    blocks: str | None = None  # the path of the container of its repeated blocks; "" for the model itself
+    own_checkpointing: bool = False  # it has Transformers' `gradient_checkpointing_enable`
+    checkpointed: bool = False
+
+
+@dataclass
+class OptimizerFacts:
+    origin: Origin
+    can_fuse: bool = False
+    fused: bool = False
+
+
+@dataclass
+class Survey:
+    device: str = "cpu"  # its type
+    device_name: str = ""
+    capability: tuple[int, int] = (0, 0)
+    memory_bytes: int | None = None  # what a trial could use
+    cores: int = 1
+    threads: int = 1
+    framework: str | None = None  # "transformers" or "lightning"
+    loaders: list[LoaderFacts] = field(default_factory=list)
+    models: list[ModelFacts] = field(default_factory=list)
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    autocast: bool = False
+    compiled: bool = False
+    tf32: bool = False
+    cudnn_benchmark: bool = False
+    deterministic: bool = False
+    fixed_shapes: bool = True
+    # Where each training pass begins its forward and calls backward.
+    passes: list[tuple[Stack, Stack]] = field(default_factory=list)
+    loop: Stack = ()
+    # From the profile: each phase's share of a step, and the kinds of its findings.
+    shares: dict[str, float] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)
+    total_steps: int | None = None
+
+    @property
+    def training_loaders(self) -> list[LoaderFacts]:
+        return [loader for loader in self.loaders if loader.training]
+
+    @property
+    def batch_size(self) -> int | None:
+        """The training loaders' batch size, if they have one and agree on it."""
+        sizes = {loader.key.batch_size for loader in self.training_loaders}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def share(self, *phases: str) -> float:
+        return sum(self.shares.get(phase, 0.0) for phase in phases)

@@ -1,0 +1,247 @@
+"""Callbacks on the loaders, models, backward passes and optimizers of a training loop that is not edited."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from nbtrain.devices import clock
+from nbtrain.tuning.survey import LoaderKey
+
+
+class StopTrial(BaseException):
+    """Unwinds the user's code once enough steps have run. `except Exception` does not catch it."""
+
+
+def batch_sampler_of(loader: DataLoader[Any]) -> BatchSampler | None:
+    """The sampler whose `batch_size` decides the loader's, if it is torch's own."""
+    # Accelerate wraps it.
+    sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    return sampler if type(sampler) is BatchSampler else None
+
+
+def _key_of(loader: DataLoader[Any]) -> LoaderKey:
+    dataset: Any = loader.dataset
+    batches = batch_sampler_of(loader)
+    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    sampler = loader.sampler if batches is None else batches.sampler
+    return LoaderKey(
+        type(dataset).__name__,
+        len(dataset) if sized else None,
+        type(sampler).__name__,
+        None if batches is None else batches.batch_size,
+    )
+
+
+class Hooks:
+    """Append callbacks to its lists, then enter it. Leaving it takes every patch off again."""
+
+    def __init__(self) -> None:
+        self.undo = ExitStack()
+        # Called once for each object, before its first use.
+        self.on_loader: list[Callable[[DataLoader[Any], LoaderKey], None]] = []
+        self.on_model: list[Callable[[nn.Module], None]] = []
+        self.on_optimizer: list[Callable[[Optimizer], None]] = []
+
+        self.on_epoch: list[Callable[[DataLoader[Any], LoaderKey], None]] = []
+        self.on_epoch_end: list[Callable[[LoaderKey], None]] = []
+        self.on_wait: list[Callable[[LoaderKey, float], None]] = []  # with the seconds spent in the loader
+        self.on_batch: list[Callable[[LoaderKey, Any], Any]] = []  # returns the batch to use
+        # With the model's inputs; only until `stop_finding_models`.
+        self.before_forward: list[Callable[[nn.Module, list[Any]], None]] = []
+        self.before_backward: list[Callable[[Any], Any]] = []  # returns the loss to use
+        self.after_backward: list[Callable[[], None]] = []
+        # When the gradients are ready: before the update, or inside it if it takes a closure.
+        self.before_update: list[Callable[[Optimizer], None]] = []
+        self.after_update: list[Callable[[Optimizer], None]] = []
+
+        self._keys: weakref.WeakKeyDictionary[DataLoader[Any], LoaderKey] = weakref.WeakKeyDictionary()
+        self._seen: dict[int, object] = {}
+        self._module_call = nn.Module.__call__
+        self._finding_models = False
+        self._depth = 0  # above 0 inside a fetch or a backward pass, where modules are not the model
+        self._updating: list[Optimizer] = []
+        self._stopped = False
+
+    def __enter__(self) -> Hooks:
+        self._hook_loaders()
+        self._hook_models()
+        self._hook_backward()
+        # Inside a compiled step these run as plain Python.
+        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
+        self.undo.callback(register_optimizer_step_pre_hook(before).remove)
+        self.undo.callback(register_optimizer_step_post_hook(after).remove)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo.close()
+
+    def patch(self, owner: object, name: str, value: object) -> None:
+        self.undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def stop(self) -> None:
+        """End the trial. Code that swallows the exception gets it again at its next fetch or backward."""
+        self._stopped = True
+        raise StopTrial
+
+    def stop_finding_models(self) -> None:
+        """Finding them slows each call, so it ends before the timed steps."""
+        self._finding_models = False
+        nn.Module.__call__ = self._module_call  # type: ignore[method-assign]
+
+    def _is_new(self, thing: object) -> bool:
+        new = id(thing) not in self._seen
+        self._seen[id(thing)] = thing
+        return new
+
+    def _hook_loaders(self) -> None:
+        real_iter, real_len = DataLoader.__iter__, DataLoader.__len__
+
+        def meet(loader: DataLoader[Any]) -> LoaderKey:
+            if loader not in self._keys:
+                self._keys[loader] = _key_of(loader)
+                for callback in self.on_loader:
+                    callback(loader, self._keys[loader])
+            return self._keys[loader]
+
+        def length(loader: DataLoader[Any]) -> int:
+            meet(loader)
+            return real_len(loader)
+
+        def iterate(loader: DataLoader[Any]) -> Any:
+            if self._depth:
+                return real_iter(loader)
+            key = meet(loader)
+            for callback in self.on_epoch:
+                callback(loader, key)
+            return _Batches(self, key, self._wait_for(key, real_iter, loader))
+
+        self.patch(DataLoader, "__len__", length)
+        self.patch(DataLoader, "__iter__", iterate)
+
+    def _wait_for(self, key: LoaderKey, function: Callable[[Any], Any], argument: object) -> Any:
+        if self._stopped:
+            raise StopTrial
+        began = clock.now()
+        self._depth += 1
+        try:
+            return function(argument)
+        finally:
+            self._depth -= 1
+            for callback in self.on_wait:
+                callback(key, clock.now() - began)
+
+    def fetch(self, key: LoaderKey, iterator: Iterator[Any]) -> Any:
+        try:
+            batch = self._wait_for(key, next, iterator)
+        except StopIteration:
+            for on_end in self.on_epoch_end:
+                on_end(key)
+            raise
+        for callback in self.on_batch:
+            batch = callback(key, batch)
+        return batch
+
+    def _hook_models(self) -> None:
+        real_call = self._module_call
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # `torch.compile(module)` keeps a reference to this function, and may call it when it is off.
+            if torch.compiler.is_compiling() or self._depth or nn.Module.__call__ is not call:
+                return real_call(module, *args, **kwargs)
+            if any(parameter.requires_grad for parameter in module.parameters()):
+                for on_model in self.on_model if self._is_new(module) else ():
+                    on_model(module)
+                for callback in self.before_forward:
+                    callback(module, [*args, *kwargs.values()])
+            # Off while the model runs, so that `torch.compile` sees the submodules as it normally would.
+            nn.Module.__call__ = real_call  # type: ignore[method-assign]
+            try:
+                return real_call(module, *args, **kwargs)
+            finally:
+                if self._finding_models:
+                    nn.Module.__call__ = call  # type: ignore[method-assign]
+
+        self._finding_models = True
+        self.patch(nn.Module, "__call__", call)
+
+    def _hook_backward(self) -> None:
+        real_backward = torch.autograd.backward
+
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if self._stopped:
+                raise StopTrial
+            if self._depth:
+                return real_backward(tensors, *args, **kwargs)
+            for before in self.before_backward:
+                tensors = before(tensors)
+            self._depth += 1
+            try:
+                real_backward(tensors, *args, **kwargs)
+            finally:
+                self._depth -= 1
+            for after in self.after_backward:
+                after()
+            return None
+
+        self.patch(torch.autograd, "backward", torch.compiler.disable(backward))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._updating.append(optimizer)
+        # A subclass that calls `super().step()`, or a wrapper of another optimizer, makes one update.
+        if len(self._updating) > 1:
+            return None
+        for on_optimizer in self.on_optimizer if self._is_new(optimizer) else ():
+            on_optimizer(optimizer)
+        waiting = list(self.before_update)
+
+        def announce() -> None:
+            while waiting:
+                waiting.pop(0)(optimizer)
+
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not (waiting and callable(closure)):
+            announce()
+            return None
+
+        def evaluate() -> Any:
+            loss = closure()
+            announce()
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._updating.pop()
+        for callback in () if self._updating else list(self.after_update):
+            callback(optimizer)
+
+
+class _Batches:
+    """Stands in for a DataLoader's iterator."""
+
+    def __init__(self, hooks: Hooks, key: LoaderKey, iterator: Any) -> None:
+        self._hooks, self._key, self._iterator = hooks, key, iterator
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Any:
+        return self._hooks.fetch(self._key, self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)

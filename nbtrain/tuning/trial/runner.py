@@ -1,0 +1,106 @@
+"""One trial, in the current process: apply the settings, run the code until it has been timed, and report."""
+
+from __future__ import annotations
+
+import resource
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+
+import torch
+
+from nbtrain import devices
+from nbtrain.jobs.output.stacks import describe_exception
+from nbtrain.memory.holding import is_out_of_memory
+from nbtrain.session.profiling import profile
+from nbtrain.tuning.measurements import Measurement, Request
+from nbtrain.tuning.settings.base import Setting
+from nbtrain.tuning.trial.checked_steps import Batches, CheckedSteps
+from nbtrain.tuning.trial.hooks import Hooks, StopTrial
+from nbtrain.tuning.trial.stopwatch import Stopwatch
+from nbtrain.tuning.trial.surveyor import Surveyor
+
+# Address space that is reserved and never used, such as threads' stacks.
+_UNTOUCHED_BYTES = 1_000_000_000
+
+
+def run_trial(
+    code: Callable[[], object],
+    request: Request,
+    settings: Mapping[str, Setting],
+    device: torch.device,
+    batches: Batches,
+) -> Measurement:
+    """`batches` is filled or used up, as the request says. Running out of memory is a result."""
+    result = Measurement()
+    with ExitStack() as stack:
+        kinds = {"cpu": torch.device("cpu"), device.type: device}
+        watches = {kind: devices.resolve(each).watch_memory() for kind, each in kinds.items()}
+        for watch in watches.values():
+            stack.callback(watch.close)
+        if request.memory_limit is not None:
+            kind = device.type if request.survey is None else request.survey.device
+            _limit_memory(kinds[kind], request.memory_limit, stack)
+        run = stack.enter_context(profile(live=False, report=False)) if request.survey is None else None
+
+        hooks = Hooks()
+        stopwatch = Stopwatch(hooks, request)
+        surveyor = None if run is None else Surveyor(hooks, stopwatch)
+        checked = None
+        if request.batches is not None:
+            checked = CheckedSteps(hooks, request.seed, batches if request.batches == "replay" else None)
+            stopwatch.after_checked_steps.append(checked.end)
+        with hooks:
+            # In the order of `settings`: a model is compiled before autocast wraps it.
+            for name, setting in settings.items():
+                if name in request.choice and request.survey is not None:
+                    setting.apply(request.choice[name], hooks, request.survey)
+            _run(code, result)
+
+    result.steps = stopwatch.steps
+    if result.status == "ok":
+        result.timing = stopwatch.timing()
+    if checked is not None:
+        result.numerics = checked.numerics
+        batches.update(checked.batches)
+    if surveyor is not None and run is not None:
+        result.survey = surveyor.survey(run)
+    survey = result.survey or request.survey
+    if survey is not None and survey.device in watches:
+        watch = watches[survey.device]
+        result.peak_bytes, result.memory_source = watch.close().peak_bytes, watch.source
+    return result
+
+
+def _run(code: Callable[[], object], result: Measurement) -> None:
+    try:
+        code()
+        result.finished = True
+    except StopTrial:
+        pass
+    except SystemExit as error:
+        if error.code not in (0, None):
+            raise
+        result.finished = True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        result.status, result.details = "out of memory", describe_exception(error)["traceback"]
+        result.error = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _limit_memory(device: torch.device, limit: int, undo: ExitStack) -> None:
+    """Make allocations far beyond the limit fail. The search compares the peak with the limit itself."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0), device)
+        undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+    elif device.type == "cpu" and sys.platform == "linux":
+        import psutil
+
+        now, before = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_DATA)
+        # It fails where a lower hard limit is in force already.
+        with suppress(ValueError):
+            room = max(limit - now.rss, 0) + _UNTOUCHED_BYTES
+            resource.setrlimit(resource.RLIMIT_DATA, (now.data + room, before[1]))
+            undo.callback(resource.setrlimit, resource.RLIMIT_DATA, before)

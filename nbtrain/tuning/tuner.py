@@ -1,0 +1,188 @@
+"""`tune`: checking its arguments, and running the search on a function, a cell or a script."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from nbtrain.devices import cuda_started
+from nbtrain.errors import ArgumentError, ArgumentTypeError
+from nbtrain.jobs.tasks import Call, Task
+from nbtrain.tuning.editor import Editor, Source
+from nbtrain.tuning.launcher import Launcher
+from nbtrain.tuning.memory import MemorySearch
+from nbtrain.tuning.processes import choose_device
+from nbtrain.tuning.progress import Progress
+from nbtrain.tuning.result import Tuning
+from nbtrain.tuning.search import Plan, Search
+from nbtrain.tuning.settings.base import Setting
+from nbtrain.tuning.settings.catalog import SETTINGS
+from nbtrain.tuning.speed import SpeedSearch
+from nbtrain.units import format_bytes
+from nbtrain.views.live.view import check_live
+
+if TYPE_CHECKING:
+    from nbtrain.views.live.view import Live
+
+_SEARCHES: dict[str, type[Search]] = {"speed": SpeedSearch, "memory": MemorySearch}
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+MIN_MEMORY_LIMIT = 1_000_000
+# Of the GPU's memory. Above this, what the notebook holds gets a note.
+MIN_HELD_SHARE = 0.05
+
+
+def tune(
+    fn: Callable[[], object],
+    *,
+    goal: Literal["speed", "memory"] = "speed",
+    settings: Iterable[str] | None = None,
+    memory_limit: int | str | None = None,
+    time_limit: float | timedelta = 120,
+    device: str | int | torch.device | None = None,
+    live: Live = "auto",
+) -> Tuning:
+    """Try settings on `fn`, which trains, and say which make it faster or make it fit. `fn` is not edited.
+
+    Each trial runs `fn` in a new process for a few steps. This process and your files stay as they are.
+
+        tuning = nbtrain.tune(train)
+        print(tuning.code)
+
+    goal          "speed", or "memory" for the largest batch that fits
+    settings      the names of those to try; by default, all that apply
+    memory_limit  bytes, or text such as "4GB"; by default, what the device has
+    time_limit    seconds for the whole search
+    device        by default the current GPU, else MPS, else the CPU
+    live          False shows no progress
+    """
+    return tune_task(
+        _as_task(fn),
+        goal=goal,
+        settings=settings,
+        memory_limit=memory_limit,
+        time_limit=time_limit,
+        device=device,
+        live=live,
+    )
+
+
+def tune_task(
+    code: Task,
+    *,
+    goal: str = "speed",
+    settings: Iterable[str] | None = None,
+    memory_limit: int | str | None = None,
+    time_limit: float | timedelta = 120,
+    device: str | int | torch.device | None = None,
+    live: Live = "auto",
+    namespace: Mapping[str, Any] | None = None,
+    report: bool = False,
+) -> Tuning:
+    """With `report`, the result is shown as well as returned."""
+    if not isinstance(goal, str) or goal not in _SEARCHES:
+        raise ArgumentError(f'goal={goal!r} is not a goal; pass "speed" or "memory"')
+    plan = Plan(_settings(settings, goal), _seconds(time_limit), _bytes(memory_limit), settings is not None)
+    progress, place = Progress(check_live(live)), choose_device(device)
+    with closing(Launcher(code, plan.settings, place, namespace, lambda: progress.tick(outcome))) as launcher:
+        search = _SEARCHES[goal](plan, launcher, time.monotonic, lambda: progress.show(outcome))
+        outcome = search.outcome
+        outcome.notes += held_memory_notes(place)
+        try:
+            search.run()
+        except BaseException:
+            progress.clear()
+            raise
+    if outcome.best:
+        editor = Editor(search.survey, list(_earlier_sources()))
+        for name, setting in plan.settings.items():
+            if name in outcome.best:
+                setting.write(outcome.best[name], editor, search.survey)
+        outcome.code = editor.code()
+    progress.end(outcome, report=report)
+    return Tuning(outcome)
+
+
+def held_memory_notes(place: str) -> list[str]:
+    if not (place.startswith("cuda") and cuda_started()):
+        return []
+    held, total = torch.cuda.memory_reserved(place), torch.cuda.get_device_properties(place).total_memory
+    if held < MIN_HELD_SHARE * total:
+        return []
+    return [
+        f"This process holds {format_bytes(held)} of the {format_bytes(total)} on {place}, which trials "
+        "cannot use, so less fits in a trial than would here. `%gpumem` shows what holds it, and `%gpufree` "
+        "releases what it can. A model that only the tuned code moves to the GPU takes none."
+    ]
+
+
+def _earlier_sources() -> Iterator[Source]:
+    """The notebook's cells so far, the latest first."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_ipython() if get_ipython else None
+    cells = list(enumerate(shell.history_manager.input_hist_raw)) if shell else []
+    for number, cell in reversed(cells):
+        # Magics and shell commands become `pass`, so that the cell parses and its lines keep their numbers.
+        yield Source(
+            f"cell {number}", re.sub(r"^([ \t]*)(%%?[A-Za-z]|![^=])", r"\1pass  # \2", cell, flags=re.M)
+        )
+
+
+def _as_task(fn: Any) -> Call:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn is {fn!r:.60}; pass the function itself, as in tune(train)")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+        raise ArgumentTypeError(f"calling {fn!r} would not run it; pass a plain function that trains")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind()
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"fn is called with no arguments, but is {error}; pass one such as `lambda: train(model)`"
+        ) from None
+    except ValueError:
+        pass  # A built-in without a signature.
+    return Call(fn)
+
+
+def _settings(names: Iterable[str] | None, goal: str) -> dict[str, Setting]:
+    if names is None:
+        return dict(SETTINGS)
+    if not isinstance(names, Iterable) or isinstance(names, Mapping):
+        raise ArgumentTypeError(
+            f'settings={names!r:.60}; pass a list of names, as in ["num_workers", "compile"]'
+        )
+    wanted = [names] if isinstance(names, str) else list(names)
+    known = [name for name, setting in SETTINGS.items() if goal in setting.goals]
+    for name in wanted or [""]:
+        if name not in known:
+            problem = "is empty" if not wanted else f"has {name!r}, which is not a setting for {goal}"
+            raise ArgumentError(f"settings {problem}; choose from {', '.join(known)}")
+    return {name: setting for name, setting in SETTINGS.items() if name in wanted}
+
+
+def _seconds(time_limit: Any) -> float:
+    seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise ArgumentError(f"time_limit={time_limit!r}; pass a positive number of seconds")
+    return float(seconds)
+
+
+def _bytes(limit: Any) -> int | None:
+    if limit is None:
+        return None
+    count = float(limit) if isinstance(limit, numbers.Real) else math.nan
+    if isinstance(limit, str) and (match := _SIZE.fullmatch(limit)):
+        power = " kmgt".index((match[2] or " ").lower())
+        count = float(match[1]) * (1024 if match[3] else 1000) ** power
+    if not MIN_MEMORY_LIMIT <= count < math.inf:
+        raise ArgumentError(f'memory_limit={limit!r}; pass at least 1 MB, in bytes or as text such as "4GB"')
+    return int(count)

@@ -1,0 +1,162 @@
+"""The lines that a tuning tells the user to write. Each case runs the code, edits it, and runs it again."""
+
+import linecache
+import textwrap
+
+import pytest
+import torch
+
+from nbtrain.tuning.editor import Source
+from tests.tuning.support import Here, pasted
+
+SETUP = """\
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+data = torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randn(32, 1))
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(2))
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x))[:, :1]
+"""
+MAKE = "loader = DataLoader(data, 4)\nmodel = Net()\noptimizer = torch.optim.AdamW(model.parameters())\n"
+LOOP = """\
+for x, y in loader:
+    optimizer.zero_grad()
+    output = model(x)
+    loss = nn.functional.mse_loss(output, y)
+    loss.backward()
+    optimizer.step()
+"""
+
+
+@pytest.fixture
+def edited(monkeypatch):
+    """The code for a choice, and the variables after running the edited cell."""
+
+    def edit(cell, choice, earlier=""):
+        cell = textwrap.dedent(cell)
+        monkeypatch.setitem(linecache.cache, "loop.py", (1, None, cell.splitlines(True), "loop.py"))
+        namespace = {}
+        exec(SETUP + earlier, namespace)
+        here = Here(lambda: exec(compile(cell, "loop.py", "exec"), namespace))
+        here.first()
+        # Only the cell is the user's code.
+        survey = here.survey
+        survey.loop = survey.loop[1:]
+        survey.passes = [(forward[1:], backward[1:]) for forward, backward in survey.passes]
+        code = here.editor(choice, [Source("cell 2", earlier), Source("cell 1", SETUP)]).code()
+        after = {}
+        exec(SETUP + pasted(code, earlier, "cell 2") + pasted(code, cell, "loop.py"), after)
+        return code, after
+
+    return edit
+
+
+def test_objects_from_an_earlier_cell_are_changed_where_they_were_made(edited):
+    code, after = edited(LOOP, {"batch_size": 8, "fused_optimizer": True}, MAKE)
+
+    assert code.splitlines() == [
+        "# cell 2: replace line 1",
+        "loader = DataLoader(data, 8)",
+        "",
+        "# cell 2: replace line 3",
+        "optimizer = torch.optim.AdamW(model.parameters(), fused=True)",
+    ]
+    assert after["optimizer"].defaults["fused"]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("DataLoader(data, batch_size=4)  # é", "DataLoader(data, batch_size=2)  # é"),
+        ("DataLoader(data)", "DataLoader(data, batch_size=2)"),
+        ("DataLoader(data,)", "DataLoader(data,batch_size=2)"),
+        ("DataLoader({'é': data}['é'], batch_size=2 * 2)", "DataLoader({'é': data}['é'], batch_size=2)"),
+        ("DataLoader(\n    data,  # all\n)", "DataLoader(\n    data,\n    batch_size=2,  # all\n)"),
+        (
+            "DataLoader(data, **{'batch_size': 4})",
+            "DataLoader(data, **{**{'batch_size': 4}, \"batch_size\": 2})",
+        ),
+    ],
+)
+def test_a_call_keeps_the_form_that_it_was_typed_in(edited, written, expected):
+    code, after = edited(MAKE.replace("DataLoader(data, 4)", written) + LOOP, {"batch_size": 2})
+
+    assert code.partition("\n")[2] == f"loader = {expected}"
+    assert after["loader"].batch_size == 2
+
+
+@pytest.mark.slow
+def test_arguments_that_would_conflict_are_taken_out(edited):
+    make = MAKE.replace("data, 4", "data, 4, num_workers=1, prefetch_factor=2, shuffle=True")
+    make = make.replace("parameters()", "parameters(), foreach=True")
+
+    code, _ = edited(make + LOOP, {"num_workers": 0, "fused_optimizer": True})
+
+    assert "DataLoader(data, 4, num_workers=0, shuffle=True)" in code
+    assert "AdamW(model.parameters(), fused=True)" in code
+
+
+def test_autocast_covers_the_forward_pass_and_the_loss(edited):
+    code, after = edited(LOOP, {"autocast": "bfloat16"}, MAKE)
+
+    assert code.splitlines() == [
+        "# loop.py: replace lines 3 to 4",
+        '    with torch.autocast("cpu", dtype=torch.bfloat16):',
+        "        output = model(x)",
+        "        loss = nn.functional.mse_loss(output, y)",
+    ]
+    assert (after["output"].dtype, after["loss"].dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_autocast_splits_a_line_that_also_calls_backward_in_a_function(edited):
+    cell = """\
+        def train():
+            for x, y in DataLoader(data, 4):
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+        train()
+        """
+
+    code, _ = edited(cell, {"autocast": "bfloat16", "batch_size": 2}, MAKE)
+
+    assert "# loop.py: replace line 2\n    for x, y in DataLoader(data, 2):" in code
+    assert code.endswith("            loss = nn.functional.mse_loss(model(x), y)\n        loss.backward()")
+
+
+def test_a_model_that_is_made_in_an_outer_loop_is_changed_there(edited):
+    cell = "for fold in range(2):\n" + textwrap.indent(MAKE + LOOP, "    ")
+
+    code, after = edited(cell, {"checkpointing": True})
+
+    assert code.startswith("# loop.py: add before line 5\n    from functools import partial")
+    assert after["model"].blocks[0].forward.func is torch.utils.checkpoint.checkpoint
+
+
+def test_a_switch_goes_before_the_loop_or_into_the_call_that_sets_it(edited):
+    threads = torch.get_num_threads()
+
+    added, _ = edited("import math\n" + LOOP, {"threads": threads}, MAKE)
+    changed, _ = edited(LOOP, {"threads": threads}, f"{MAKE}torch.set_num_threads({threads} + 0)\n")
+
+    assert added == f"# loop.py: add before line 2\ntorch.set_num_threads({threads})"
+    assert changed == f"# cell 2: replace line 4\ntorch.set_num_threads({threads})"
+
+
+def test_a_call_in_a_helper_is_found_and_an_unrelated_one_is_left(edited):
+    helper = "def load(data):\n    return DataLoader(data, 4)\n"
+    earlier = helper + MAKE.replace("DataLoader(data, 4)", "load(data)") + "other = DataLoader(data, 8)\n"
+
+    assert (
+        edited(LOOP, {"batch_size": 2}, earlier)[0]
+        == "# cell 2: replace line 2\n    return DataLoader(data, 2)"
+    )
+
+
+def test_what_cannot_be_found_is_said_in_a_comment(edited):
+    earlier = MAKE.replace("DataLoader(data, 4)", "[DataLoader(data, 4), DataLoader(data, 8)][0]")
+
+    assert edited(LOOP, {"batch_size": 2}, earlier)[0] == "# Pass batch_size=2 where `loader` is made."

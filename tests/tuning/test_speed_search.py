@@ -1,0 +1,214 @@
+"""The search for speed, on made-up measurements."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from nbtrain.tuning.measurements import Measurement
+from nbtrain.tuning.search import TuningError
+from tests.tuning.support import Machine, a_survey, some_numerics
+
+
+def waiting_and_unfused(choice):
+    """60 ms of loading, which workers overlap with 20 ms of model and 20 ms of optimizer."""
+    compute = 20 + (5 if choice.get("fused_optimizer") else 20)
+    workers = choice.get("num_workers", 0)
+    step_ms = max(compute, 60 / workers) if workers else compute + 60
+    return step_ms * choice.get("batch_size", 32) / 32 / (1.5 if "batch_size" in choice else 1)
+
+
+def verdicts(tuning):
+    return {", ".join(row.settings): row.verdict for row in tuning.table.itertuples()}
+
+
+def test_the_winners_are_combined_and_the_losers_get_one_trial():
+    machine = Machine(waiting_and_unfused)
+
+    tuning = machine.tune()
+
+    assert tuning.best == {"num_workers": 4, "fused_optimizer": True}
+    assert tuning.speedup == pytest.approx(4.0)
+    assert tuning.interval[0] < 4 < tuning.interval[1] < 4.1
+    assert "4.0× as fast (3.9 to 4.1) with 4 workers and a fused optimizer." in repr(tuning)
+    table = tuning.table
+    assert set(table[table.verdict == "no gain"].trials) <= {1, 2}
+    assert table.verdict[0] == "baseline"
+    assert list(table.verdict).count("best") == 1
+    assert table.loss_agrees[table.verdict == "best"].item() is True
+    assert tuning.not_tried["tf32"] == "it needs a CUDA GPU"
+    assert tuning.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_it_first_tries_what_the_profile_points_to():
+    def first_change(**survey):
+        machine = Machine(survey=a_survey(**survey))
+        machine.tune()
+        return next(iter(next(filter(None, machine.choices))))
+
+    assert first_change() == "num_workers"
+    assert first_change(shares={"data": 0.1, "optimizer": 0.7, "forward": 0.2}) == "fused_optimizer"
+    assert first_change(findings=["precision"]) == "autocast"
+
+
+def test_a_phase_that_takes_no_time_is_not_tuned_unless_the_setting_is_named():
+    survey = a_survey(shares={"data": 0.01, "forward": 0.99})
+
+    assert Machine(survey=survey).tune().not_tried["num_workers"] == "data time is 1% of a step"
+    assert list(Machine(survey=survey).tune(settings=["num_workers"]).table.num_workers.dropna()) == [2]
+
+
+def test_the_speed_up_comes_from_fresh_trials_that_take_turns():
+    machine = Machine(lambda choice: 5 if choice else 10)
+    # The trials that pick the winner flatter it.
+    machine.alter = lambda request, result: (
+        replace(result, timing=replace(result.timing, steps_ms=[1.0] * 9))
+        if request.choice and machine.choices.count(request.choice) <= 2
+        else result
+    )
+
+    tuning = machine.tune(settings=["fused_optimizer"])
+
+    assert tuning.speedup == pytest.approx(2)
+    assert [bool(choice) for choice in machine.choices[-6:]] == [False, True, True, False, False, True]
+
+
+def test_luck_that_does_not_repeat_is_not_a_gain():
+    machine = Machine(lambda choice: 5 if choice and machine.choices.count(choice) <= 2 else 10)
+
+    tuning = machine.tune(settings=["fused_optimizer"])
+
+    assert (tuning.best, tuning.speedup, tuning.code) == ({}, 1.0, "")
+    assert verdicts(tuning)["fused_optimizer"] == "not confirmed"
+    assert "Nothing helped." in repr(tuning)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.25])
+def test_on_a_tuned_loop_noise_is_seldom_taken_for_a_gain(noise):
+    claims = sum(bool(Machine(noise=noise, seed=seed).tune().best) for seed in range(100))
+
+    assert claims <= 2
+
+
+def test_under_noise_a_real_gain_is_found_and_lies_in_the_interval():
+    def step_ms(choice):
+        return 10 / 1.5 if choice.get("fused_optimizer") else 10
+
+    tunings = [Machine(step_ms, noise=0.08, seed=seed).tune() for seed in range(60)]
+
+    assert sum("fused_optimizer" in tuning.best for tuning in tunings) >= 57
+    assert sum(tuning.interval[0] <= 1.5 <= tuning.interval[1] for tuning in tunings) >= 51
+
+
+def test_a_setting_that_changes_the_loss_is_rejected_however_fast():
+    machine = Machine(lambda choice: 1 if "autocast" in choice else 10)
+    machine.alter = lambda request, result: (
+        replace(result, numerics=some_numerics(loss=1.3)) if "autocast" in request.choice else result
+    )
+
+    tuning = machine.tune()
+
+    assert tuning.best == {}
+    assert verdicts(tuning)["autocast"] == "rejected: the loss differs by 30%; noise explains 2%"
+    assert tuning.table.loss_agrees[tuning.table.autocast.notna()].item() is False
+
+
+def test_a_failed_trial_is_a_row_and_the_search_goes_on():
+    machine = Machine(waiting_and_unfused)
+    failures = {
+        "num_workers": Measurement("crashed", "was killed by SIGBUS", "It was at"),
+        "compile": Measurement("failed", "<b>no compiler"),
+    }
+    machine.alter = lambda request, result: next(
+        (failures[n] for n in failures if n in request.choice), result
+    )
+
+    tuning = machine.tune()
+
+    assert tuning.best == {"fused_optimizer": True}
+    assert list(tuning.table.status).count("crashed") == 1
+    assert "crashed: was killed by SIGBUS" in repr(tuning)
+    assert "It was at" in tuning.tracebacks
+    assert "failed: &lt;b&gt;no compiler" in tuning._repr_html_()
+
+
+def test_a_faster_setting_that_passes_the_memory_limit_is_not_chosen():
+    machine = Machine(lambda choice: 5 if choice else 10)
+    machine.peak_bytes = lambda choice: 3e9 if choice else 1e9
+
+    tuning = machine.tune(settings=["compile"], memory_limit=2 * 10**9)
+
+    assert (tuning.best, list(tuning.table.status)) == ({}, ["ok", "out of memory"])
+
+
+def test_a_larger_batch_is_reported_apart():
+    tuning = Machine(waiting_and_unfused).tune()
+
+    assert "batch_size" not in tuning.best
+    assert tuning.table.verdict.iloc[-1] == "changes learning"
+    assert tuning.table.speedup.iloc[-1] == pytest.approx(6)
+    assert "A batch size of 64 gave another 1.50× in samples per second" in repr(tuning)
+
+
+def test_compile_time_is_counted_before_the_cache_hides_it():
+    machine = Machine(lambda choice: 6 if choice else 10, a_survey(total_steps=1000))
+    machine.startup_ms = lambda choice: (
+        0 if not choice else 20_000 if machine.choices.count(choice) == 1 else 900
+    )
+
+    tuning = machine.tune(settings=["compile"])
+
+    assert tuning.table.break_even_steps[1] == pytest.approx(5000, abs=1)
+    text = " ".join(repr(tuning).split())
+    assert "It takes 20.0 s longer to start, and breaks even after 5,00" in text
+    assert "This code makes only 1,000, so it gains only in a longer run." in text
+
+
+@pytest.mark.parametrize("time_limit", [1, 3, 9, 15, 25, 40, 60])
+def test_it_keeps_to_the_time_limit_and_leaves_time_to_confirm(time_limit):
+    machine = Machine(waiting_and_unfused)
+    machine.startup_ms = lambda choice: 1e6 * ("compile" in choice)
+
+    tuning = machine.tune(time_limit=time_limit)
+
+    text = " ".join(repr(tuning).split())
+    assert machine.now_s <= time_limit
+    assert "Pass a longer `time_limit`" in text
+    assert math.isnan(tuning.speedup) == (time_limit < 4)
+    if time_limit >= 25:
+        assert tuning.best["num_workers"] >= 2
+        assert "no time to confirm" not in text
+
+
+def test_an_interrupt_gives_what_is_known():
+    def interrupt_the_fused_trial(request, result):
+        if "fused_optimizer" in request.choice:
+            raise KeyboardInterrupt
+        return result
+
+    machine = Machine(waiting_and_unfused)
+    machine.alter = interrupt_the_fused_trial
+
+    tuning = machine.tune()
+
+    assert (tuning.status, tuning.best) == ("interrupted", {"num_workers": 2})
+    assert tuning.speedup == pytest.approx(2.5)
+    assert tuning.table.status.iloc[-1] == "interrupted"
+    assert "no time to confirm this on fresh trials" in " ".join(repr(tuning).split())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"status": "failed", "error": "KeyError: 'x'", "survey": None}, "fails as written.*KeyError: 'x'"),
+        ({"status": "out of memory"}, 'goal="memory"'),
+        ({"steps": 0}, "no optimizer step was seen"),
+        ({"steps": 4, "timing": None}, "makes 4 optimizer steps, too few to time; let it make at least 6"),
+    ],
+)
+def test_code_that_cannot_be_tuned_is_an_error_with_the_way_out(changes, message):
+    machine = Machine()
+    machine.alter = lambda request, result: replace(result, **changes)
+
+    with pytest.raises(TuningError, match=message):
+        machine.tune()

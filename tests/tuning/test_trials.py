@@ -1,0 +1,240 @@
+"""Single trials of real loops, in this process: what is timed, what is compared, and what a setting does."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from nbtrain.tuning.numerics import Judge
+from nbtrain.tuning.settings.base import Setting
+from nbtrain.tuning.settings.catalog import SETTINGS
+from tests.tuning.support import Here
+
+
+def samples(count=400):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(1))
+    return TensorDataset(x, x[:, :1].square())
+
+
+def network(dropout=0.0):
+    blocks = [nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Dropout(dropout)) for _ in range(3)]
+    return nn.Sequential(nn.Linear(8, 32), nn.Sequential(*blocks), nn.Linear(32, 1))
+
+
+def fit(loader, model=None, *, epochs=1, each_step=lambda: None, each_epoch=lambda: None, accumulate=1):
+    model = model or network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(epochs):
+        for index, (x, y) in enumerate(loader, 1):
+            nn.functional.mse_loss(model(x), y).backward()
+            each_step()
+            if index % accumulate == 0:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        each_epoch()
+
+
+def test_an_endless_loop_is_timed_after_its_warm_up_and_stopped(ticking):
+    waits = iter([5000, 300, 200, 100, 50])
+
+    def train():
+        fit(DataLoader(samples(4000), 4), epochs=10**9, each_step=lambda: ticking.wait(next(waits, 20)))
+
+    result = Here(train).first(seconds=0.5)
+
+    assert result.timing.steps_ms == pytest.approx([20] * len(result.timing.steps_ms))
+    assert 25 <= len(result.timing.steps_ms) <= 26
+    assert result.timing.startup_ms == pytest.approx(5650 - 5 * 20)
+    assert not result.finished
+
+
+def test_short_epochs_are_timed_whole_and_long_ones_are_not(ticking):
+    def train():
+        waits = {"each_step": lambda: ticking.wait(10), "each_epoch": lambda: ticking.wait(200)}
+        fit(DataLoader(samples(80), 4), epochs=50, **waits)
+
+    whole, steady = (Here(train).first(seconds=0.5, max_epoch_s=limit).timing for limit in (1.0, 0))
+
+    assert (whole.whole_epochs, whole.step_ms) == (True, pytest.approx(10 + 200 / 20))
+    assert (steady.whole_epochs, steady.step_ms) == (False, pytest.approx(10))
+
+
+def test_a_step_is_an_update_of_the_first_optimizer(ticking):
+    def accumulating():
+        fit(DataLoader(samples(), 2), accumulate=4, each_step=lambda: ticking.wait(10))
+
+    def adversarial():
+        models = [network(), network()]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in models]
+        for _ in range(100):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.randn(4, 8)).mean().backward()
+                ticking.wait(15)
+                optimizer.step()
+
+    assert Here(accumulating).first(seconds=0.2).timing.step_ms == pytest.approx(40)
+    assert Here(adversarial).first(seconds=0.2).timing.step_ms == pytest.approx(30)
+
+
+def test_a_loop_that_swallows_every_exception_is_still_stopped():
+    steps = []
+
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for x, y in DataLoader(samples(), 4):
+            try:  # noqa: SIM105
+                steps.append(nn.functional.mse_loss(model(x), y).backward() or optimizer.step())
+            except BaseException:
+                pass
+
+    assert Here(train).first().steps == len(steps) + 1 == 3
+
+
+def test_the_survey_tells_training_from_validation_and_names_the_variables():
+    def train():
+        loader, held_out = DataLoader(samples(8), 4, shuffle=True), DataLoader(samples(12), 6)
+        model = network()
+        next(iter(held_out))
+        fit(loader, model, epochs=9, each_epoch=lambda: [model(x) for x, _ in held_out])
+
+    survey = Here(train).first(seconds=1e-9, max_epoch_s=9).survey
+
+    found = {loader.origin.variables[0]: (loader.training, loader.reused) for loader in survey.loaders}
+    assert found == {"held_out": (False, True), "loader": (True, True)}
+    assert survey.batch_size == 4
+    assert [(model.expression, model.blocks) for model in survey.models] == [("model", "[1]")]
+    assert sum(survey.shares.values()) == pytest.approx(1)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(samples())
+
+
+class Curriculum(Dataset):
+    epoch, data = 0, samples(8)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        x, y = self.data[index]
+        return x + 0.1 * torch.randn(8), y
+
+
+def test_workers_are_not_offered_where_they_would_change_the_data():
+    def curriculum():
+        data = Curriculum()
+        fit(DataLoader(data, 4), epochs=9, each_epoch=lambda: setattr(data, "epoch", data.epoch + 1))
+
+    streamed = Here(lambda: fit(DataLoader(Stream(), 4))).first().survey
+    changing = Here(curriculum).first().survey
+
+    assert "IterableDataset" in SETTINGS["num_workers"].obstacle(streamed, {})
+    assert "changes between epochs" in SETTINGS["persistent_workers"].obstacle(changing, {"num_workers": 2})
+
+
+def judged(train, *choices):
+    here = Here(train)
+    judge = Judge(here.first().numerics, here.trial(seed=1).numerics)
+    return [judge(here.trial(choice).numerics) for choice in choices]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_honest_settings_are_exact_or_close(dropout):
+    choices = (
+        {},
+        {"fused_optimizer": True},
+        {"checkpointing": True},
+        {"autocast": "bfloat16"},
+        {"autocast": "float16"},
+    )
+
+    found = judged(lambda: fit(DataLoader(samples(), 16, True), network(dropout), accumulate=2), *choices)
+
+    assert [agreement.level for agreement in found] == ["exact", "exact", "exact", "close", "close"]
+
+
+@pytest.mark.slow
+def test_workers_are_judged_on_the_recorded_batches():
+    choice = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3}
+
+    assert judged(lambda: fit(DataLoader(Curriculum(), 4, True), epochs=3), choice) == [
+        ("close", "the loader draws other random numbers")
+    ]
+
+
+def _faster_learning(optimizer):
+    optimizer.param_groups[0]["lr"] *= 2
+
+
+def _reversed_gradient(model):
+    model[0].weight.register_hook(torch.neg)
+    model[2].weight.register_hook(torch.neg)
+
+
+@pytest.mark.parametrize(
+    ("hook", "corrupt", "reason"),
+    [
+        ("on_model", lambda model: model.register_forward_hook(lambda _, x, y: y + 0.5), "the loss differs"),
+        ("on_model", lambda model: model.register_forward_hook(lambda _, x, y: y * torch.nan), "not finite"),
+        ("on_model", _reversed_gradient, "differs by"),
+        ("on_optimizer", _faster_learning, "differs by"),
+    ],
+)
+@pytest.mark.parametrize("dropout", [0.0, 0.05])
+def test_a_setting_that_corrupts_the_result_is_rejected(monkeypatch, hook, corrupt, reason, dropout):
+    class Corrupting(Setting):
+        def apply(self, value, hooks, survey):
+            getattr(hooks, hook).append(corrupt)
+
+    monkeypatch.setitem(SETTINGS, "corrupting", Corrupting())
+
+    (found,) = judged(lambda: fit(DataLoader(samples(), 16), network(dropout)), {"corrupting": True})
+
+    assert found.level == "differs"
+    assert reason in found.reason
+
+
+def test_gradients_are_read_inside_a_closure():
+    def train():
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        for x, y in DataLoader(samples(), 16):
+            optimizer.step(
+                lambda x=x, y=y: optimizer.zero_grad() or nn.functional.mse_loss(model(x), y).backward()
+            )
+
+    updates = Here(train).first().numerics.updates
+
+    assert len(updates) == 3
+    assert all(update.gradient_norm > 0 and update.update_norm > 0 for update in updates)
+
+
+def test_each_setting_reaches_objects_that_exist_already_and_is_undone():
+    seen = set()
+    loader, threads = DataLoader(TensorDataset(torch.randn(64, 2, 5, 5)), 4), torch.get_num_threads()
+
+    def train():
+        model = nn.Sequential(nn.Conv2d(2, 3, 3))
+        optimizer = torch.optim.Adam(model.parameters())
+        torch.set_num_threads(threads)
+        for (x,) in loader:
+            output = model(x)
+            output.sum().backward()
+            optimizer.step()
+            layout = output.is_contiguous(memory_format=torch.channels_last)
+            fused = bool(optimizer.param_groups[0]["fused"])
+            seen.add((len(x), len(loader), layout, output.dtype, fused, torch.get_num_threads()))
+
+    here = Here(train)
+    here.first()
+    assert seen.pop() == (4, 16, False, torch.float32, False, threads)
+
+    changes = {"batch_size": 8, "channels_last": True, "autocast": "bfloat16", "fused_optimizer": True}
+    here.trial(changes | {"threads": threads + 1}, batches=None)
+
+    assert seen == {(8, 8, True, torch.bfloat16, True, threads + 1)}
+    assert (torch.get_num_threads(), torch.is_autocast_enabled("cpu")) == (threads, False)
