@@ -34,6 +34,15 @@ def card():
 
 
 @pytest.fixture
+def apple_gpu():
+    """The same simulator, as "mps"."""
+    from tests.simulated import simulated_card
+
+    with simulated_card(1, "mps") as simulated:
+        yield simulated
+
+
+@pytest.fixture
 def ticking(monkeypatch):
     """A host clock that moves only when the test calls `ticking.wait(ms)`."""
     from tests.loops import FakeClock

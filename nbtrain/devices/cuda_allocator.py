@@ -1,4 +1,4 @@
-"""Peaks from torch's CUDA allocator, taken so that the user's own readings stay as they would have been.
+"""Peaks from torch's CUDA or MPS allocator, taken so that the user's own readings stay as they were.
 
 Every public reader and reset in `torch.cuda` and `torch.accelerator` looks up one of four functions of
 `torch._C` when it is called. Wrapping those also reaches names that were imported earlier with ``from``.
@@ -12,62 +12,79 @@ from typing import Any
 
 import torch
 
+from nbtrain.devices.graph_pools import GraphPools
 from nbtrain.devices.peaks import Sample, SharedCounter, Watch
 
 Stats = dict[Any, Any]
 
-_READ, _RESET = "_cuda_memoryStats", "_cuda_resetPeakMemoryStats"
-_READERS = (_READ, "_accelerator_getDeviceStats")
-_RESETS = (_RESET, "_accelerator_resetPeakStats")
+_READERS = {"cuda": "_cuda_memoryStats", "mps": "_accelerator_getDeviceStats"}
+_RESETS = {"cuda": "_cuda_resetPeakMemoryStats", "mps": "_accelerator_resetPeakStats"}
 
-_cards: dict[int, SharedCounter] = {}
+# The statistics that torch keeps for small blocks, large blocks and all.
+_BY_SIZE = (
+    *("allocation", "segment", "active", "inactive_split"),
+    *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
+)
+
+_counters: dict[tuple[str, int], SharedCounter] = {}
 _open: dict[int, _AllocatorCounter] = {}
 # name: (torch's function, our wrapper)
 _patched: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _patch_lock = threading.RLock()
 
 
-def watch_allocator(index: int) -> Watch:
-    if index not in _cards:
-        _cards.setdefault(index, SharedCounter(_AllocatorCounter(index)))
-    return Watch(_cards[index])
+def watch_allocator(index: int, kind: str = "cuda") -> Watch:
+    """It raises RuntimeError for an allocator that keeps no statistics."""
+    if (kind, index) not in _counters:
+        _counters.setdefault((kind, index), _AllocatorCounter(kind, index).shared)
+    return Watch(_counters[kind, index])
 
 
 class _AllocatorCounter:
-    source = "CUDA allocator"
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, kind: str, index: int) -> None:
+        self.kind, self.index = kind, index
+        self.source = f"{kind.upper()} allocator"
+        self.shared = SharedCounter(self)
+        self._pools = GraphPools(index)
+        self._last_peaks: list[int] = []
         # Every statistic's peak since the user's last reset, which our own resets would have erased.
         self.erased: dict[tuple[Any, ...], int] = {}
         self._retries = self._retries_seen = 0
 
+    def forget_peaks(self) -> None:
+        self.erased, self._last_peaks = {}, []
+
     def open(self) -> None:
-        self.erased = {}
+        self.forget_peaks()
         with _patch_lock:
             if not _open:
                 _patch()
             _open[self.index] = self
+            self._pools.open()
 
     def take(self) -> Sample:
-        if not torch.cuda.is_initialized():
+        if self.kind == "cuda" and not torch.cuda.is_initialized():
             return 0, 0, 0, self._retries
         # Neither call touches a stream, so both are safe during graph capture.
-        stats = _original(_READ, torch.cuda.memory_stats_as_nested_dict)(self.index)
-        _original(_RESET, torch.cuda.reset_peak_memory_stats)(self.index)
-        erased = self.erased
-        for path, stat in _statistics(stats):
-            if stat["peak"] > erased.get(path, 0):
-                erased[path] = stat["peak"]
+        stats = _original(_READERS[self.kind])(self.index)
+        _original(_RESETS[self.kind])(self.index)
+        # Steady steps repeat their peaks, and this is several times faster than the walk below.
+        peaks = [stat["peak"] for name in _BY_SIZE if name in stats for stat in stats[name].values()]
+        if peaks != self._last_peaks:
+            self._last_peaks, erased = peaks, self.erased
+            for path, stat in _statistics(stats):
+                if stat["peak"] > erased.get(path, 0):
+                    erased[path] = stat["peak"]
         # `reset_accumulated_memory_stats` sends torch's count back to 0.
         seen = stats.get("num_alloc_retries", 0)
         self._retries += seen - self._retries_seen if seen >= self._retries_seen else seen
         self._retries_seen = seen
-        allocated = stats["allocated_bytes"]["all"]
-        return allocated["peak"], allocated["current"], stats["reserved_bytes"]["all"]["peak"], self._retries
+        level, reserved = stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"]
+        return self._pools.peak(stats), level, reserved, self._retries
 
     def close(self) -> None:
         with _patch_lock:
+            self._pools.close()
             _open.pop(self.index, None)
             if not _open:
                 _unpatch()
@@ -82,9 +99,11 @@ def _statistics(stats: Stats, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
                 yield from _statistics(value, (*path, key))
 
 
-def _original(name: str, public: Callable[[int], Any]) -> Callable[[int], Any]:
-    """Where a torch lacks the private name, peaks are still right, but the user's readers are not kept."""
-    return _patched[name][0] if name in _patched else public
+def _original(name: str) -> Callable[[int], Any]:
+    function = _patched[name][0] if name in _patched else getattr(torch._C, name, None)
+    if function is None:
+        raise RuntimeError(f"torch {torch.__version__} has no {name}")
+    return function
 
 
 def _keeping_peaks(read: Callable[..., Stats]) -> Callable[..., Stats]:
@@ -92,7 +111,7 @@ def _keeping_peaks(read: Callable[..., Stats]) -> Callable[..., Stats]:
         counter = _open.get(index)
         if counter is None:
             return read(index)
-        with _cards[index].lock:
+        with counter.shared.lock:
             stats = read(index)
             for path, stat in _statistics(stats):
                 stat["peak"] = max(stat["peak"], counter.erased.get(path, 0))
@@ -106,20 +125,18 @@ def _folding_in(reset: Callable[..., None]) -> Callable[..., None]:
         counter = _open.get(index)
         if counter is None:
             return reset(index)
-        with _cards[index].lock:
-            _cards[index].take()
-            counter.erased = {}
+        with counter.shared.lock:
+            counter.shared.take()
+            counter.forget_peaks()
             return reset(index)
 
     return reset_peaks
 
 
 def _patch() -> None:
-    if not (hasattr(torch._C, _READ) and hasattr(torch._C, _RESET)):
-        return
-    for name in (*_READERS, *_RESETS):
+    for name in (*_READERS.values(), *_RESETS.values()):
         if (function := getattr(torch._C, name, None)) is not None:
-            wrapper = _keeping_peaks(function) if name in _READERS else _folding_in(function)
+            wrapper = _keeping_peaks(function) if name in _READERS.values() else _folding_in(function)
             _patched[name] = function, wrapper
             setattr(torch._C, name, wrapper)
 

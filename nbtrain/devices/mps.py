@@ -7,6 +7,7 @@ import functools
 import torch
 
 from nbtrain.devices.base import MemoryWatch
+from nbtrain.devices.cuda_allocator import watch_allocator
 from nbtrain.devices.machine import host_name, processor_name, usable_cores
 from nbtrain.devices.peaks import Sample, SharedCounter, Watch
 from nbtrain.record.state import DeviceInfo
@@ -22,7 +23,7 @@ def mps_in_use() -> bool:
 
 
 class _MpsCounter:
-    """`torch.mps` keeps no peak, so a peak is the highest level seen at a lap."""
+    """For a torch whose MPS allocator keeps no peak. There, a peak is the highest level seen at a lap."""
 
     source = "MPS allocator, sampled"
 
@@ -37,7 +38,7 @@ class _MpsCounter:
         pass
 
 
-_allocator = SharedCounter(_MpsCounter())
+_sampled = SharedCounter(_MpsCounter())
 
 
 class Mps:
@@ -52,7 +53,10 @@ class Mps:
         return None
 
     def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
-        return Watch(_allocator)
+        try:
+            return watch_allocator(0, "mps")
+        except RuntimeError:
+            return Watch(_sampled)
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(

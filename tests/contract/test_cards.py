@@ -132,3 +132,33 @@ def test_the_selftest_passes(gpu, capsys):
 
     assert selftest.main() == 0, capsys.readouterr().out
     assert "7 passed, 0 failed, 0 not applicable" in capsys.readouterr().out
+
+
+def test_a_replayed_graph_needs_the_memory_that_it_captured(gpu):
+    def call():
+        gpu.allocate(200 * MIB).fill_(1)
+
+    graph = torch.cuda.CUDAGraph()
+    with quietly() as run:
+        with torch.cuda.graph(graph):
+            call()
+        for _ in nbtrain.steps(range(6)):
+            graph.replay()
+    level = torch.cuda.memory_allocated()
+    assert (run.steps.peak_bytes - level).tolist() == [gpu.bytes(200 * MIB)] * 6
+    assert run.peak_bytes - level == gpu.bytes(200 * MIB)
+    # The pool is still reserved, but only the calls that use it are charged for it.
+    eager, replayed = (nbtrain.bench(fn, warmup=0, repeat=3) for fn in (call, graph.replay))
+    assert [eager.peak_increase_bytes, replayed.peak_increase_bytes] == [gpu.bytes(200 * MIB)] * 2
+    assert "nbtrain" not in str(torch._C._CUDAGraph.replay.__module__)
+
+
+def test_a_graph_that_is_captured_and_replayed_in_one_block_counts_once(gpu):
+    torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    with nbtrain.timed() as timing:
+        with torch.cuda.graph(graph):
+            gpu.allocate(200 * MIB).fill_(1)
+        gpu.allocate(150 * MIB)
+        graph.replay()
+    assert timing.peak_increase_bytes == gpu.bytes(200 * MIB)

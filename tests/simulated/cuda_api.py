@@ -58,7 +58,13 @@ def cuda_stand_ins(card):
 
         return type(base.__name__, (base,), {"__init__": __init__})
 
+    class CUDAGraph(bound(Graph)):
+        def replay(self):
+            """As torch's does, it looks its base class's method up at each call."""
+            super().replay()
+
     private = {
+        "_CUDAGraph": Graph,
         "_cuda_getDevice": card.index,
         "_cuda_setDevice": lambda index: exchange_device(card.use(index)),
         "_cuda_hasPrimaryContext": lambda index: index in card.contexts,
@@ -103,7 +109,7 @@ def cuda_stand_ins(card):
         "graph": partial(capture, card),
         "Stream": bound(Stream),
         "Event": bound(Event),
-        "CUDAGraph": bound(Graph),
+        "CUDAGraph": CUDAGraph,
     }
     return [
         *((torch._C, name, value) for name, value in private.items()),

@@ -1,0 +1,88 @@
+"""Adds the memory that CUDA graphs work in to the peaks in which they were replayed.
+
+A replay uses the addresses that its capture was given. The allocator keeps those reserved in a pool, but
+counts them as free, so by its own figures a replayed step needs next to nothing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+PoolId = tuple[int, int]
+
+_open: list[GraphPools] = []
+# The class, its own method, and our wrapper.
+_patched: list[tuple[Any, Any, Any]] = []
+
+
+class GraphPools:
+    """For one GPU. The caller keeps `open` and `close` from running on two threads at once."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.replayed: set[PoolId] = set()
+        self._free_bytes: Counter[PoolId] = Counter()
+        self._reserved_so_far = self._laps = 0
+
+    def open(self) -> None:
+        self.replayed, self._laps = set(), 0
+        if not _open:
+            _patch()
+        _open.append(self)
+
+    def close(self) -> None:
+        _open.remove(self)
+        if not _open:
+            _unpatch()
+
+    def peak(self, stats: dict[str, Any]) -> int:
+        """The peak since the last call, from the allocator's statistics."""
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        grew, self._reserved_so_far = reserved["allocated"] != self._reserved_so_far, reserved["allocated"]
+        self._laps *= not grew
+        peak: int = allocated["peak"]
+        if not self.replayed:
+            return peak
+        replayed, self.replayed = self.replayed, set()
+        self._laps += 1
+        # A snapshot can take milliseconds. Pools settle soon after they grow, so look at lap 1, 2, 4, ...
+        if self._laps.bit_count() == 1 or not replayed <= self._free_bytes.keys():
+            self._look(replayed)
+        free = sum(self._free_bytes[pool] for pool in replayed)
+        # A lap in which the pool was made has its capture's tensors in the allocator's peak already.
+        return int(max(peak, allocated["current"] + free) if grew else min(peak + free, reserved["peak"]))
+
+    def _look(self, replayed: set[PoolId]) -> None:
+        self._free_bytes = Counter(dict.fromkeys((*self._free_bytes, *replayed), 0))
+        if torch.cuda.get_allocator_backend() == "native":
+            for segment in torch.cuda.memory_snapshot():
+                if segment["device"] == self._index:
+                    pool = segment["segment_pool_id"]
+                    self._free_bytes[pool] += segment["total_size"] - segment["allocated_size"]
+
+
+def _patch() -> None:
+    # `CUDAGraph.replay` calls its base class's, so this also sees a `graph.replay` that was bound earlier.
+    owner: Any = torch._C._CUDAGraph
+    if "replay" not in vars(owner):  # torch was built without CUDA
+        return
+    original = owner.replay
+
+    def replay(graph: Any) -> None:
+        original(graph)
+        pool = graph.pool()
+        for pools in _open:
+            pools.replayed.add(pool)
+
+    _patched.append((owner, vars(owner)["replay"], replay))
+    owner.replay = replay
+
+
+def _unpatch() -> None:
+    while _patched:
+        owner, method, wrapper = _patched.pop()
+        if vars(owner)["replay"] is wrapper:
+            owner.replay = method
