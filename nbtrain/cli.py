@@ -70,7 +70,7 @@ def _compare(flags: argparse.Namespace) -> int:
 def _selftest(flags: argparse.Namespace) -> int:
     from nbtrain import selftest
 
-    return selftest.main(flags.device)
+    return selftest.main(flags.device, full=flags.full, only=flags.only, json_path=flags.json)
 
 
 def _percent(text: str) -> float:
@@ -116,6 +116,11 @@ def _parser() -> argparse.ArgumentParser:
         "selftest", help="check this device against known answers", allow_abbrev=False
     )
     selftest.add_argument("--device", help="by default, the best one here")
+    selftest.add_argument("--full", action="store_true", help="also models, findings, dives, jobs and cost")
+    selftest.add_argument(
+        "--only", default="", metavar="TEXT,...", help="the checks whose names contain this"
+    )
+    selftest.add_argument("--json", metavar="FILE", help="also write the results as JSON")
     selftest.set_defaults(command=_selftest)
     return parser
 

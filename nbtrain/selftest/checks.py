@@ -1,11 +1,9 @@
-"""The checks. Each gives whether it passed, and what it saw."""
+"""The quick checks. Each gives whether it passed, and what it saw."""
 
 from __future__ import annotations
 
 import math
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,49 +11,20 @@ import torch
 from nbtrain.capture.api.logs import log
 from nbtrain.capture.api.regions import region
 from nbtrain.capture.api.steps import steps
+from nbtrain.selftest.base import Check, column, needs_cuda, needs_true_peaks, quietly
 from nbtrain.selftest.workloads import Workloads
-from nbtrain.session.profiling import profile
-from nbtrain.session.run import Run
 from nbtrain.session.timing import timed
 from nbtrain.units import format_bytes, format_ms
-
-Check = Callable[[Workloads], tuple[bool, str]]
 
 _KERNEL_MS = 50.0
 _BLOCK = 96 << 20
 # The allocator may hand out a little more than was asked for, and a process's RSS moves by itself.
 _BYTES_SLACK = 8 << 20
 _BLOCKING_MS = 1500.0
-# Long enough for the recorder to look at what the card has finished.
-_TICK_S = 0.15
+# Long enough for the recorder to look at what the GPU has finished.
+_TICK_MS = 150.0
 # Loose, so that a busy machine passes; a probe that has gone wrong costs far more.
-_MOST_OVERHEAD_MS = 2.0
-
-
-class NotApplicable(Exception):
-    """The check means nothing on this device."""
-
-
-def _quietly(work: Workloads) -> profile:
-    return profile(device=work.where, live=False, report=False)
-
-
-def _column(run: Run, name: str) -> list[float]:
-    """Read without pandas, which a cluster node may lack."""
-    values: list[float] = run._record.ranks[0]["steps"].columns([name])[name].tolist()
-    return values
-
-
-def _needs_cuda(work: Workloads, what: str) -> None:
-    if work.where.type != "cuda":
-        raise NotApplicable(f"only CUDA has {what}")
-
-
-def _needs_true_peaks(work: Workloads) -> None:
-    watch = work.device.watch_memory()
-    watch.close()
-    if "sampled" in watch.source:
-        raise NotApplicable(f"this device keeps no peak ({watch.source})")
+MAX_OVERHEAD_MS = 2.0
 
 
 def _near(measured: Any, expected: float) -> bool:
@@ -70,10 +39,10 @@ def kernel_length(work: Workloads) -> tuple[bool, str]:
         with timed(device=work.where) as timing:
             work.busy(_KERNEL_MS)
         by_timed.append(timing.ms or math.nan)
-        with _quietly(work) as run:
+        with quietly(work) as run:
             for _ in steps(range(2)):
                 work.busy(_KERNEL_MS)
-        by_step += _column(run, "step_ms")
+        by_step += column(run, "step_ms")
     # The shortest of each, because a disturbance only ever adds time.
     expected, *measured = (min(times) for times in (known, by_timed, by_step))
     detail = (
@@ -83,13 +52,13 @@ def kernel_length(work: Workloads) -> tuple[bool, str]:
 
 
 def known_allocation(work: Workloads) -> tuple[bool, str]:
-    _needs_true_peaks(work)
+    needs_true_peaks(work)
     work.allocate(_BLOCK)
-    with _quietly(work) as run:
+    with quietly(work) as run:
         for number in steps(range(4)):
             if number == 2:
                 work.allocate(_BLOCK)
-    _, before, during, after = _column(run, "peak_bytes")
+    _, before, during, after = column(run, "peak_bytes")
     detail = (
         f"{format_bytes(_BLOCK)} made and freed: that step's peak rose by {format_bytes(during - before)}, "
         f"the next one's by {format_bytes(after - before)}"
@@ -98,21 +67,21 @@ def known_allocation(work: Workloads) -> tuple[bool, str]:
 
 
 def nested_peaks(work: Workloads) -> tuple[bool, str]:
-    _needs_true_peaks(work)
-    on_card = work.where.type == "cuda"
-    if on_card:
+    needs_true_peaks(work)
+    on_gpu = work.where.type == "cuda"
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     with timed(device=work.where) as outer:
         work.allocate(_BLOCK)
         with timed(device=work.where) as inner:
             work.allocate(_BLOCK // 2)
-        torchs_own = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if on_card else _BLOCK
+        torchs_own = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if on_gpu else _BLOCK
     found = [
         (outer.peak_increase_bytes, _BLOCK),
         (inner.peak_increase_bytes, _BLOCK // 2),
         (torchs_own, _BLOCK),
     ]
-    names = ("outer", "inner", "torch's own")[: 3 if on_card else 2]
+    names = ("outer", "inner", "torch's own")[: 3 if on_gpu else 2]
     detail = ", ".join(
         f"{name} {format_bytes(measured)} of {format_bytes(expected)}"
         for name, (measured, expected) in zip(names, found, strict=False)
@@ -122,17 +91,17 @@ def nested_peaks(work: Workloads) -> tuple[bool, str]:
 
 def captured_values(work: Workloads) -> tuple[bool, str]:
     step = work.training_step()
-    with _quietly(work) as run:
+    with quietly(work) as run:
         losses = [step() for _ in range(5)]
-    same = _column(run, "loss") == [loss.item() for loss in losses]
-    norms = all(norm > 0 for norm in _column(run, "grad_norm"))
+    same = column(run, "loss") == [loss.item() for loss in losses]
+    norms = all(norm > 0 for norm in column(run, "grad_norm"))
     detail = "losses match" if same else "losses differ from the loop's own"
     return same and norms, f"{detail}, gradient norms {'are there' if norms else 'are missing'}"
 
 
 def no_added_syncs(work: Workloads) -> tuple[bool, str]:
     """Steps are queued behind one long kernel. Any wait at all, however it is made, would outlast it."""
-    _needs_cuda(work, "a queue to stall")
+    needs_cuda(work, "a queue to stall")
     step, blocker = work.training_step(), torch.cuda.Event()
 
     def some_steps() -> None:
@@ -142,25 +111,25 @@ def no_added_syncs(work: Workloads) -> tuple[bool, str]:
                 log(logged=step())
 
     work.busy(1)
-    with _quietly(work) as run:
+    with quietly(work) as run:
         # The first use of a kernel or of pinned memory may wait, with or without nbtrain.
         some_steps()
         some_steps()
         work.busy(_BLOCKING_MS)
         blocker.record()
         some_steps()
-        time.sleep(_TICK_S)
+        work.host(_TICK_MS)
         some_steps()
         ran_ahead = not blocker.query()
-    detail = "6 steps were queued behind a busy card" if ran_ahead else "the host waited for the card"
-    return ran_ahead and len(_column(run, "step")) == 12, detail
+    detail = "6 steps were queued behind a busy GPU" if ran_ahead else "the host waited for the GPU"
+    return ran_ahead and len(column(run, "step")) == 12, detail
 
 
 def graph_capture(work: Workloads) -> tuple[bool, str]:
-    _needs_cuda(work, "graphs")
+    needs_cuda(work, "graphs")
     step, graph, side = work.training_step(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with _quietly(work) as run:
+    with quietly(work) as run:
         # Capture needs its warm-up on a side stream.
         with torch.cuda.stream(side):
             for _ in range(3):
@@ -184,12 +153,12 @@ def overhead(work: Workloads) -> tuple[bool, str]:
     plain, profiled = [], []
     for _ in range(3):
         plain.append(step_ms())
-        with _quietly(work):
+        with quietly(work):
             profiled.append(step_ms())
     added = max(min(profiled) - min(plain), 0.0)
-    limit = format_ms(_MOST_OVERHEAD_MS)
+    limit = format_ms(MAX_OVERHEAD_MS)
     detail = f"{format_ms(added)} added to a step of {format_ms(min(plain))}; the limit is {limit}"
-    return added <= _MOST_OVERHEAD_MS, detail
+    return added <= MAX_OVERHEAD_MS, detail
 
 
 CHECKS: dict[str, Check] = {

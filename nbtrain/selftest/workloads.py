@@ -17,13 +17,22 @@ from nbtrain.devices.base import Device
 class Workloads:
     """For the CPU and MPS, where the host's clock is the only one."""
 
+    # The size of the CNN and the transformer, in which 16 keeps a large GPU busy.
+    scale = 1
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.where = device.torch_device
+        # Checks get ready side by side. One calls this before it times anything, and then runs alone.
+        self.wait_until_alone: Callable[[], None] = lambda: None
+
+    def host(self, ms: float) -> None:
+        """Hold the host up for about this long."""
+        time.sleep(ms / 1e3)
 
     def busy(self, ms: float) -> None:
         """Keep the device busy for about this long."""
-        time.sleep(ms / 1e3)
+        self.host(ms)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         if self.where.type != "cpu":
@@ -55,8 +64,10 @@ class Workloads:
         return step
 
 
-class CardWorkloads(Workloads):
+class GpuWorkloads(Workloads):
     """A kernel that spins for a number of cycles, which the host's clock has calibrated."""
+
+    scale = 16
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -70,7 +81,7 @@ class CardWorkloads(Workloads):
 
     def _calibrate(self) -> None:
         cycles = 100_000_000
-        # The first rounds load the kernel and wake the card's clock.
+        # The first rounds load the kernel and wake the GPU's clock.
         rounds = [self.stopwatch_ms(lambda: torch.cuda._sleep(cycles)) for _ in range(4)]
         self._cycles_per_ms = cycles / min(rounds)
 
@@ -82,4 +93,4 @@ def workloads_for(device: Device) -> Iterator[Workloads]:
         return
     with torch.cuda.device(device.torch_device):
         torch.zeros(1, device=device.torch_device)
-        yield CardWorkloads(device)
+        yield GpuWorkloads(device)

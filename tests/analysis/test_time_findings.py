@@ -171,7 +171,11 @@ def test_an_old_card_is_not_told_to_compile():
 
 
 def test_without_the_table_host_sync_only_suggests_the_flag():
-    assert "--find-syncs" in top(make_record(cuda=True, phases={"data": 4}), "host_sync", "info").advice
+    def busy(percent):
+        return with_system(make_record(400, cuda=True, phases={"data": 4}), gpu_percent=percent)
+
+    assert "--find-syncs" in top(busy(70.0), "host_sync", "info").advice
+    assert "host_sync" not in kinds(busy(99.0))
 
 
 def test_host_sync_names_the_line_and_how_often():

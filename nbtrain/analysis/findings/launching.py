@@ -14,12 +14,12 @@ from nbtrain.record.state import Meta
 from nbtrain.units import format_ms
 
 COMPUTE = ("forward", "backward", "optimizer")
-# The card and the host are in lockstep when their phases differ by no more than this share of the step.
+# The GPU and the host are in lockstep when their phases differ by no more than this share of the step.
 LOCKSTEP = 0.10
 IDLE_SHARE = 0.25
 # NVML averages over up to a second, so a few samples say little.
 MIN_SAMPLES = 3
-# A plain loop syncs for its two copies to the card and for reading the loss.
+# A plain loop syncs for its two copies to the GPU and for reading the loss.
 MANY_SYNCS = 8
 SYNC_IDLE_SHARE = 0.15
 
@@ -31,7 +31,7 @@ def phase_sum(window: Window, phases: tuple[str, ...], side: str = "") -> Floats
 
 
 def in_lockstep(window: Window) -> bool:
-    """Whether the card finishes each phase when the host does, and so never has work queued."""
+    """Whether the GPU finishes each phase when the host does, and so never has work queued."""
     apart = sum(
         np.abs(window.of_steady(f"{phase}_ms") - window.of_steady(f"host_{phase}_ms"))
         for phase in ("forward", "backward")
@@ -47,7 +47,7 @@ def busy_share(window: Window) -> float | None:
 
 
 def _hides_the_queue(window: Window, meta: Meta) -> bool:
-    """Whether the host and the card keep pace for a reason that the user chose."""
+    """Whether the host and the GPU keep pace for a reason that the user chose."""
     blocking = meta.get("environment", {}).get("variables", {}).get("CUDA_LAUNCH_BLOCKING", "0") != "0"
     return not window.on_cuda or bool(meta.get("options", {}).get("sync")) or blocking
 
@@ -122,8 +122,8 @@ def host_sync(window: Window, meta: Meta) -> Finding | None:
     lines = _syncs(window)
     if not lines and (_hides_the_queue(window, meta) or meta.get("options", {}).get("find_syncs")):
         return None
-    # The wait itself loses nothing, since the card works meanwhile. What is lost is the host's work after it.
-    idle = lasting_share(window, phase_sum(window, ("data", "other"))) if window.on_cuda else None
+    # The wait itself loses nothing, since the GPU works meanwhile. What is lost is the host's work after it.
+    idle = _idle_between_phases(window) if window.on_cuda else None
     if lines:
         return _sync_lines(window, lines, idle)
     if idle is None or idle.fraction < SYNC_IDLE_SHARE:
@@ -136,12 +136,21 @@ def host_sync(window: Window, meta: Meta) -> Finding | None:
         "host_sync",
         "info",
         f"The host seems to wait {format_ms(waited.ms)} a step for the GPU between the phases; "
-        f"the GPU then waits {format_ms(idle.ms)} for the host.",
+        f"the GPU then waits up to {format_ms(idle.ms)} for the host.",
         {"host_wait_ms": waited.ms, "idle_ms": idle.ms, "step_ms": idle.step_ms},
         "Run with --find-syncs (find_syncs=True) to see which lines force a sync.",
         gain=gain,
         gain_ms=gain * idle.step_ms,
     )
+
+
+def _idle_between_phases(window: Window) -> Share | None:
+    """At most this much: a loss, an augmentation or a moving average also keeps the GPU busy there."""
+    between = phase_sum(window, ("data", "other"))
+    idle, busy = lasting_share(window, between), busy_share(window)
+    if idle is None or busy is None or idle.fraction <= 1 - busy:
+        return idle
+    return Share(1 - busy, (1 - busy) * idle.step_ms, idle.step_ms)
 
 
 def _sync_lines(window: Window, lines: list[dict[str, Any]], idle: Share | None) -> Finding:

@@ -1,0 +1,35 @@
+"""Puts each process of the full selftest on the simulated GPU, with or without a planted fault."""
+
+import contextlib
+
+import pytest
+
+from nbtrain.capture import system_monitor
+from nbtrain.selftest import accuracy, cost, features, workloads
+from nbtrain.selftest.base import NotApplicable
+from tests.simulated import simulated_card
+
+
+def _no_job(*_):
+    raise NotApplicable("the simulated GPU lives in one process")
+
+
+@contextlib.contextmanager
+def on_the_simulator(fault=None):
+    with simulated_card(1) as card, pytest.MonkeyPatch.context() as patch:
+        card.with_hardware_limits()
+        card.launch_ms, card.kernel_ms, card.ms_per_mb = 0.05, 0.002, 1.0
+        card.gpus[0].total_bytes, card.gpus[0].utilization = 1 << 30, None
+        patch.setattr(workloads.GpuWorkloads, "scale", 1)
+        patch.setattr(workloads.Workloads, "host", lambda self, ms: card.host(ms))
+        patch.setattr(accuracy, "has_triton", lambda: False)
+        patch.setattr(features, "_job", _no_job)
+        # There is no noise to average out.
+        patch.setattr(cost, "LAUNCH_BOUND_ROUNDS", 1)
+        patch.setattr(cost, "GPU_BOUND_ROUNDS", 1)
+        patch.setattr(cost, "MIN_GPU_BOUND_MS", 50.0)
+        # Virtual time passes faster than the sampler's.
+        patch.setattr(system_monitor, "interval_at", lambda age: 0.005)
+        if fault:
+            fault(patch, card)
+        yield
