@@ -1,12 +1,13 @@
-"""How often `compare` claims a difference that is not there, and how often it finds one of 10%.
+"""How often `compare` claims a difference that is not there, finds one of 10%, and holds the true ratio.
 
 Every run is really timed, one after another. A step that the CPU computes follows the machine's own speed,
-which on a shared machine wanders by more than 10%: there one pair of runs cannot show the slowdown, and
-repeats in turns can. A step that mostly waits, as for a GPU, is steady enough for one pair.
+which on a shared machine drifts by more than 10%: there only repeats in turns can show the slowdown. A step
+that mostly waits, as for a GPU, is steady enough for one pair.
 """
 
 from __future__ import annotations
 
+import random
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from benchmarks.harness import Result
 PAIRS = 100
 SLOWDOWN = 0.10
 REPEATS = 30
+# Runs of this many steps, each of which has this chance to take this much longer.
+STEPS, SLOW_CHANCE, SLOW_S = 60, 0.1, 0.03
 
 Step = Callable[[], None]
 
@@ -30,7 +33,7 @@ def training_step(width: int, wait_s: float = 0.0) -> Step:
     x, y = torch.randn(64, width), torch.randint(10, (64,))
 
     def step() -> None:
-        # As on a card, the work began with the step, and the host's own part hides behind it.
+        # As on a GPU, the work began with the step, and the host's own part hides behind it.
         done = time.perf_counter() + wait_s
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
@@ -71,6 +74,30 @@ def verdicts(step: Step, measure_one: Callable[[Step], object], repeats: int = 1
     return identical, planted
 
 
+def with_slow_steps(wait_s: float, chance: random.Random) -> nbtrain.Run:
+    usual, slow = training_step(16, wait_s), training_step(16, wait_s + SLOW_S)
+    return profiled(lambda: (slow if chance.random() < SLOW_CHANCE else usual)(), STEPS)
+
+
+def rare_slow_steps() -> list[Result]:
+    """The slow steps fall at random, so the true ratio is that of all the runs together, by their clocks."""
+    chance = random.Random(0)
+    identical, intervals, before_ms, after_ms = Counter(), [], 0.0, 0.0
+    for _ in range(PAIRS):
+        twin, before, after = (with_slow_steps(wait_s, chance) for wait_s in (0.006, 0.006, 0.003))
+        identical[nbtrain.compare(before, twin).verdict] += 1
+        intervals.append(nbtrain.compare(before, after).interval)
+        before_ms += before.wall_ms
+        after_ms += after.wall_ms
+    truth = before_ms / after_ms
+    held = sum(low <= truth <= high for low, high in intervals)
+    name = f"`compare`: intervals that hold the true ratio in {PAIRS} pairs, with rare slow steps"
+    return [
+        _false_claims("with rare slow steps", identical),
+        Result(name, held, 90, "", f"the true ratio is {truth:.2f}×", at_least=True),
+    ]
+
+
 def _listed(counts: Counter) -> str:
     return ", ".join(f"{verdict} {count}" for verdict, count in counts.most_common())
 
@@ -94,7 +121,7 @@ def measure() -> list[Result]:
         _false_claims("a step that mostly waits", waiting[0]),
         _found("a step that mostly waits", waiting[1]),
         _false_claims("CPU-bound", computing[0]),
-        _found("CPU-bound", computing[1]),
         _false_claims(in_turns, repeated[0]),
         _found(in_turns, repeated[1]),
+        *rare_slow_steps(),
     ]

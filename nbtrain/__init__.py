@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from nbtrain.session.benchmark import Benchmark, bench
     from nbtrain.session.comparing import Comparison, compare
     from nbtrain.session.following import attach
+    from nbtrain.session.listing import runs
     from nbtrain.session.profiling import profile
     from nbtrain.session.run import Run, last_run, load
     from nbtrain.session.schedule import Schedule
@@ -56,6 +57,7 @@ _HOMES = {
     "session.benchmark": ("Benchmark", "bench"),
     "session.comparing": ("Comparison", "compare"),
     "session.following": ("attach",),
+    "session.listing": ("runs",),
     "session.profiling": ("profile",),
     "session.run": ("Run", "last_run", "load"),
     "session.schedule": ("Schedule",),
@@ -104,6 +106,7 @@ __all__ = [
     "profile",
     "region",
     "running_jobs",
+    "runs",
     "spawn",
     "step",
     "steps",

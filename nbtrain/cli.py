@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,10 +48,23 @@ def _report(flags: argparse.Namespace) -> int:
     from nbtrain.session.run import load
 
     run = load(flags.path)
-    print(run)
+    print(json.dumps(run.summary(), indent=2) if flags.json else run)
     for path, write in ((flags.html, run.to_html), (flags.trace, run.to_trace)):
         if path:
-            print(f"Wrote {write(path)}")
+            print(f"Wrote {write(path)}", file=sys.stderr if flags.json else sys.stdout)
+    return 0
+
+
+def _list(flags: argparse.Namespace) -> int:
+    from nbtrain.analysis.digest import to_plain
+    from nbtrain.analysis.listing import listing_rows
+    from nbtrain.session.listing import read_runs
+    from nbtrain.views.report.listing import listing_text
+
+    runs = read_runs(flags.path)
+    print(
+        json.dumps(to_plain(listing_rows(runs)), indent=2) if flags.json else listing_text(runs, flags.path)
+    )
     return 0
 
 
@@ -58,7 +72,7 @@ def _compare(flags: argparse.Namespace) -> int:
     from nbtrain.session.comparing import compare
 
     comparison = compare(flags.a, flags.b)
-    print(comparison)
+    print(json.dumps(comparison.summary(), indent=2) if flags.json else comparison)
     if flags.max_slowdown is not None and comparison.exceeds(flags.max_slowdown):
         print(
             f"nbtrain: {flags.b} is more than {flags.max_slowdown:g}% slower than {flags.a}", file=sys.stderr
@@ -102,7 +116,13 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", help="a run's folder, or a --save folder for its newest run")
     report.add_argument("--html", metavar="FILE", help="also write it as a page")
     report.add_argument("--trace", metavar="FILE", help="also write a trace for Perfetto")
+    report.add_argument("--json", action="store_true", help="print run.summary() as JSON instead")
     report.set_defaults(command=_report)
+
+    listing = commands.add_parser("list", help="list the saved runs in a folder", allow_abbrev=False)
+    listing.add_argument("path", help="a --save folder, or one above it")
+    listing.add_argument("--json", action="store_true", help="print every column as JSON instead")
+    listing.set_defaults(command=_list)
 
     compare = commands.add_parser("compare", help="compare two saved runs", allow_abbrev=False)
     compare.add_argument("a", help="the baseline")
@@ -110,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--max-slowdown", type=_percent, metavar="PCT", help="exit with 1 if B is slower than this"
     )
+    compare.add_argument("--json", action="store_true", help="print the comparison as JSON instead")
     compare.set_defaults(command=_compare)
 
     selftest = commands.add_parser(

@@ -18,6 +18,7 @@ PARTS = ("setup", "warmup", *PHASES, "teardown")
 # The phases of training itself, which warm-up and deep dives can slow.
 TRAINING = ("data", "forward", "backward", "optimizer", "comm", "other")
 DEEP_DIVES = "deep dives"
+OWN_START = "in the first steps"
 UNTIMED = "not in a timed step"
 _EDGES = {"before": "before the first step", "after": "after the last step"}
 
@@ -116,7 +117,7 @@ class Breakdown:
         slowed = window.warming_up | window["instrumented"]
         if not slowed.any():
             return excess
-        for phase in TRAINING:
+        for phase in (*TRAINING, "overhead"):
             if phase not in self.steps:
                 continue
             kept = self._kept_in_other(slowed) if phase == "other" else 0.0
@@ -125,6 +126,10 @@ class Breakdown:
             rows = window.warming_up if phase == "data" else slowed
             cut = np.where(rows, np.fmax(times - window.usual(times), 0.0), 0.0)
             self.steps[phase] = self.steps[phase] - cut
+            if phase == "overhead":
+                # It is nbtrain's own start, such as opening the dashboard, and none of the model's warm-up.
+                self._add(Item(phase, OWN_START, 1, float(cut[~window["instrumented"]].sum())))
+                cut = cut * window["instrumented"]
             excess += cut
             if phase == "other":
                 self._move_places(cut, slowed)
@@ -165,7 +170,7 @@ class Breakdown:
         window, places = self._window, self._places
         dives = window["instrumented"]
         warmup_ms = float(excess[~dives].sum())
-        placed = sum(item.ms for item in self._items.values())
+        placed = sum(item.ms for item in self._items.values() if item.part == "warmup")
         self._add(Item("warmup", None, int(window.warming_up.sum()), warmup_ms - placed))
         self._add(Item("overhead", DEEP_DIVES, int(dives.sum()), float(excess[dives].sum())))
         for phase, times in self.steps.items():

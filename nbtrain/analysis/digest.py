@@ -78,6 +78,11 @@ def is_captured(name: str) -> bool:
     )
 
 
+def with_logged(row: dict[str, Any], values: Mapping[str, float]) -> dict[str, Any]:
+    """A table's row with logged values after it. One whose name is taken is "logged/<name>"."""
+    return row | {f"logged/{name}" if name in row else name: value for name, value in values.items()}
+
+
 def to_plain(value: Any) -> Any:
     """As strict JSON holds it, which has no NaN."""
     if isinstance(value, Mapping):

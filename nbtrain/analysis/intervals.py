@@ -15,11 +15,10 @@ Statistic = Callable[..., Any]
 MIN_TIMES = 3
 # However steady a run looks, the next one differs a little: memory layout, clocks, temperature.
 DRIFT = 0.005
-# A run that is over in a second has not seen the machine wander, but a machine that jitters does wander.
-# This share of the steps' own spread stands in for that, and fades as the run gets longer.
-UNSEEN_WANDER = 0.35
+# Short runs underestimate drift, so add this share of the steps' spread. It fades as the run gets longer.
+UNSEEN_DRIFT = 0.35
 _SHORT_RUN_MS = 1000.0
-_BLOCKS = 10
+BLOCKS = 10
 _SHUFFLES = 8
 # In a longer series, the noise of single steps is nothing beside a block's.
 _SHUFFLED_TIMES = 20_000
@@ -42,6 +41,11 @@ class Ratio(NamedTuple):
     high: float
 
 
+def t_quantile(freedom: float) -> float:
+    """Half the width of a 95% interval, in standard errors."""
+    return float(np.interp(freedom, _FREEDOMS, _QUANTILES))
+
+
 def _block_variance(times: Floats, blocks: int, statistic: Statistic) -> float:
     levels = [statistic(block) for block in np.array_split(times, blocks)]
     return float(np.log(levels).var(ddof=1))
@@ -51,13 +55,13 @@ def level_of_run(times: Floats, statistic: Statistic) -> Level:
     """One run's level.
 
     The run is cut into blocks. Part of the spread between them is the noise of single steps, which averages
-    out and is all that is left once the steps are shuffled. The rest is the machine wandering. That does not
-    average out, because another run may sit anywhere that this one has wandered to.
+    out and is all that is left once the steps are shuffled. The rest is the machine's drift. That does not
+    average out, because another run may sit anywhere that this one has drifted to.
     """
     log_ms = math.log(statistic(times))
     if len(times) < MIN_TIMES:
         return Level(log_ms, math.inf, 1)
-    blocks = min(max(len(times) // 3, MIN_TIMES), _BLOCKS)
+    blocks = min(max(len(times) // 3, MIN_TIMES), BLOCKS)
     spread = _block_variance(times, blocks, statistic)
     noise = 0.0
     if len(times) <= _SHUFFLED_TIMES:
@@ -68,7 +72,7 @@ def level_of_run(times: Floats, statistic: Statistic) -> Level:
         )
     low, high = np.log(np.percentile(times, [25, 75]))
     jitter = float(high - low) / 1.35  # as a standard deviation
-    unseen = (UNSEEN_WANDER * jitter) ** 2 * min(_SHORT_RUN_MS / float(times.sum()), 1.0)
+    unseen = (UNSEEN_DRIFT * jitter) ** 2 * min(_SHORT_RUN_MS / float(times.sum()), 1.0)
     return Level(log_ms, noise / blocks + max(spread - noise, 0.0) + unseen, blocks - 1)
 
 
@@ -99,5 +103,5 @@ def speed_ratio(a: Sequence[Floats], b: Sequence[Floats], statistic: Statistic) 
         return Ratio(math.exp(difference), 0.0, math.inf)
     # Welch and Satterthwaite's degrees of freedom.
     freedom = variance**2 / max(sum(level.variance**2 / level.freedom for level in levels), 1e-30)
-    reach = float(np.interp(freedom, _FREEDOMS, _QUANTILES)) * math.sqrt(variance)
+    reach = t_quantile(freedom) * math.sqrt(variance)
     return Ratio(math.exp(difference), math.exp(difference - reach), math.exp(difference + reach))

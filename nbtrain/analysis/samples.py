@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from nbtrain.analysis.summary import summarize
-from nbtrain.analysis.window import Floats, Window, measured
+from nbtrain.analysis.breakdown import TRAINING
+from nbtrain.analysis.digest import is_captured, last_values
+from nbtrain.analysis.summary import Summary, final_loss, joint_rate, summarize_window
+from nbtrain.analysis.training import settings_of
+from nbtrain.analysis.window import Floats, Window, largest, zero_filled
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import Record
-
-_ENVIRONMENT = ("torch", "cuda", "python", "threads", "matmul_precision", "cudnn_benchmark", "deterministic")
-_MODEL = ("name", "parameters", "dtype", "autocast", "compiled", "wrapper")
-_LOADER = ("batch_size", "num_workers", "pin_memory", "persistent_workers")
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """`times` holds a series for each repeat. All else describes the repeat of median speed."""
+    """`times` and `scheduled_ms` have an entry for each repeat. The rest is of the one of median speed."""
 
     name: str | None
     unit: Literal["step", "call"]
-    times: Sequence[Floats]
+    times: Sequence[Floats]  # of the steady steps' training, or of the calls
+    scheduled_ms: Sequence[float] = ()  # what an average step holds beside that, such as validation
+    folder: str | None = None
     time_source: str | None = None
+    steps: int | None = None
+    wall_ms: float | None = None
     samples: float | None = None  # in a typical step, over all ranks
-    phases: dict[str, float] = field(default_factory=dict)  # of the typical step
-    mean_phases: dict[str, float] = field(default_factory=dict)  # of the average step
+    work: dict[str, float] = field(default_factory=dict)  # "sample" and "token": in an average step
+    phases: dict[str, float] = field(default_factory=dict)  # of the average step
+    workers_bytes: int | None = None
+    has_workers: bool = False
     peak_bytes: int | None = None
     memory_source: str | None = None
     losses: Floats = field(default_factory=lambda: np.empty(0))
-    diverged: bool = False  # the last loss was measured, and is NaN
+    final_loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # each logged name's last value
     settings: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
@@ -43,18 +50,25 @@ class Side:
 
 def side_of_record(record: Record, label: str) -> Side:
     """`label` names the argument in an error."""
-    summaries = [(summarize(rank), rank) for rank in list(record.ranks)]
-    timed = [(summary, rank) for summary, rank in summaries if summary.step_ms]
+    windows = [Window(rank) for rank in list(record.ranks)]
+    summaries = [summarize_window(window) for window in windows]
+    timed = [(summary, window) for summary, window in zip(summaries, windows, strict=True) if summary.step_ms]
     if not timed:
         raise ArgumentError(
             f"{label} has no timed steps to compare; profile a training loop, mark its steps with "
             "nbtrain.step(), or time other code with nbtrain.bench"
         )
     # A job goes at the pace of its slowest rank.
-    summary, rank = max(timed, key=lambda each: each[0].step_ms or 0)
-    window = Window(rank)
-    times = window.train_ms[window.steady] if window.steady_count else measured(window.train_ms)
-    samples = [each.samples for each, _ in summaries]
+    summary, window = max(timed, key=lambda each: each[0].mean_ms or 0)
+    times, mean_ms = _training_times(window, summary), summary.mean_ms or 0.0
+    rates = {
+        "sample": joint_rate(each.samples_per_second for each in summaries),
+        "token": joint_rate(each.tokens_per_second for each in summaries),
+    }
+    workers = [
+        largest(each.rank["system"].columns(["workers_rss_bytes"])["workers_rss_bytes"]) for each in windows
+    ]
+    loaders = (loader for each in windows for loader in each.state.get("loaders", []))
     notes = []
     if record.status != "finished":
         notes.append(f"is {'marked as ' if record.status != 'running' else 'still '}{record.status}")
@@ -63,44 +77,53 @@ def side_of_record(record: Record, label: str) -> Side:
     return Side(
         name=record.meta.get("name"),
         unit="step",
-        times=[times[times > 0]],
-        time_source=rank.state.get("time_source"),
-        samples=sum(filter(None, samples)) if all(samples) else None,
-        phases=summary.phases,
-        mean_phases=summary.mean_phases,
-        peak_bytes=max(filter(None, (each.peak_bytes for each, _ in summaries)), default=None),
-        memory_source=rank.state.get("memory_source"),
+        times=[times],
+        scheduled_ms=[mean_ms - float(times.mean())],
+        folder=None if record.path is None else _short_path(record.path),
+        time_source=window.state.get("time_source"),
+        steps=summary.steps,
+        wall_ms=max(each.breakdown.wall_ms for each in summaries),
+        samples=joint_rate(each.samples for each in summaries),
+        work={unit: rate * mean_ms / 1e3 for unit, rate in rates.items() if rate},
+        phases=summary.mean_phases,
+        workers_bytes=int(max(filter(None, workers), default=0)) or None,
+        has_workers=any(workers) or any(loader.get("num_workers") for loader in loaders),
+        peak_bytes=max(filter(None, (each.peak_bytes for each in summaries)), default=None),
+        memory_source=window.state.get("memory_source"),
         # Always the first rank's: the slowest may be another one in each run.
-        losses=record.ranks[0]["steps"].columns(["loss"])["loss"],
-        diverged=bool(record.ranks[0]["steps"].columns(["nan_loss"])["nan_loss"][-1:].any()),
-        settings=dict(_settings(record)),
+        losses=windows[0]["loss"],
+        final_loss=final_loss(windows[0]),
+        metrics={name: value for name, value in last_values(record).items() if not is_captured(name)},
+        settings=dict(settings_of(record)),
         notes=tuple(notes),
     )
 
 
+def _training_times(window: Window, summary: Summary) -> Floats:
+    """The steady steps' times, with every stage brought to one level, since stages differ by design."""
+    steps = summary.breakdown.steps
+    times = sum((steps[phase] for phase in (*TRAINING, "overhead") if phase in steps), np.zeros(len(window)))
+    times = times - zero_filled(window["inference_ms"])
+    chosen = (window.steady if window.steady_count else np.isfinite(window.train_ms)) & (times > 0)
+    if not chosen.any():
+        return np.array([summary.step_ms])
+    level = float(times[chosen].mean())
+    for rows in window.stages:
+        if chosen[rows].any():
+            times[rows] *= level / times[rows][chosen[rows]].mean()
+    return times[chosen]
+
+
+def _short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def side_of_repeats(repeats: Sequence[Side]) -> Side:
-    middle = sorted(repeats, key=lambda side: float(np.median(side.times[0])))[(len(repeats) - 1) // 2]
-    return replace(middle, times=[times for side in repeats for times in side.times])
+    def step_ms(side: Side) -> float:
+        return float(np.median(side.times[0]) if side.unit == "call" else sum(side.phases.values()))
 
-
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _settings(record: Record) -> Iterator[tuple[str, Any]]:
-    """The user's config, then what nbtrain saw for itself."""
-    yield from _flatten(record.meta.get("config") or {}, "config.")
-    state = record.ranks[0].state
-    yield "device", state.get("device", {}).get("name")
-    yield "ranks", len(record.ranks)
-    yield "optimizer", ", ".join(state.get("optimizers", [])) or None
-    model: Mapping[str, Any] = max(state.get("models", []), key=lambda m: m.get("parameters", 0), default={})
-    yield from ((f"model.{key}", model.get(key)) for key in _MODEL)
-    loader: Mapping[str, Any] = next((each for each in state.get("loaders", []) if each.get("training")), {})
-    yield from ((f"loader.{key}", loader.get(key)) for key in _LOADER)
-    yield from ((key, record.meta.get("environment", {}).get(key)) for key in _ENVIRONMENT)
-    yield from ((f"profile.{key}", record.meta.get("options", {}).get(key)) for key in ("sync", "memory"))
+    return replace(
+        sorted(repeats, key=step_ms)[(len(repeats) - 1) // 2],
+        times=[times for side in repeats for times in side.times],
+        scheduled_ms=[ms for side in repeats for ms in side.scheduled_ms],
+    )

@@ -1,11 +1,17 @@
-"""What a rank trained: its models, loader and optimizers, under the user's own names."""
+"""What was trained, and how: the models, loader, optimizers and settings."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from nbtrain.record.model import Record
 from nbtrain.record.state import LoaderInfo, ModelInfo, OptimizerInfo, RankState
 
+_ENVIRONMENT = ("torch", "cuda", "python", "threads", "matmul_precision", "cudnn_benchmark", "deterministic")
+_MODEL = ("name", "parameters", "trainable", "dtype", "autocast", "compiled", "wrapper")
+_LOADER = ("batch_size", "num_workers", "pin_memory", "persistent_workers")
 _OPTIMIZER_SERIES = re.compile(r"(loss|grad_norm|lr)(?:/(\d+))?")
 
 
@@ -59,3 +65,29 @@ def series_label(state: RankState, name: str) -> str:
     if len(own) != 1 or None in own or any(own & others for others in owners.values()):
         return name
     return f"{match[1]} ({own.pop()})"
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def settings_of(record: Record) -> Iterator[tuple[str, Any]]:
+    """The user's config, then what nbtrain saw for itself."""
+    yield from _flatten(record.meta.get("config") or {}, "config.")
+    state = record.ranks[0].state if record.ranks else RankState()
+    yield "device", state.get("device", {}).get("name")
+    yield "ranks", len(record.ranks)
+    yield "optimizer", ", ".join(state.get("optimizers", [])) or None
+    for index, optimizer in enumerate(optimizers_of(state, stage=0)):
+        prefix = f"optimizer/{index}." if index else "optimizer."
+        yield from _flatten(optimizer.get("settings", {}), prefix)
+    model: Mapping[str, Any] = next(iter(trained_models(state)), {})
+    yield from ((f"model.{key}", model.get(key)) for key in _MODEL)
+    loader: Mapping[str, Any] = training_loader(state) or {}
+    yield from ((f"loader.{key}", loader.get(key)) for key in _LOADER)
+    yield from ((key, record.meta.get("environment", {}).get(key)) for key in _ENVIRONMENT)
+    yield from ((f"profile.{key}", record.meta.get("options", {}).get(key)) for key in ("sync", "memory"))

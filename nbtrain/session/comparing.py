@@ -6,11 +6,13 @@ import math
 import numbers
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from nbtrain.analysis.comparison import Contrast, Verdict, contrast
+from nbtrain.analysis.digest import to_plain, with_logged
 from nbtrain.analysis.intervals import Ratio
 from nbtrain.analysis.samples import Side, side_of_record, side_of_repeats
 from nbtrain.errors import ArgumentError, ArgumentTypeError
@@ -38,7 +40,10 @@ class Comparison:
 
     @property
     def speedup(self) -> float:
-        """How many times faster b is than a: per sample when their batch sizes differ, else per step."""
+        """How many times sooner b gets through the same work, once set-up and warm-up are over.
+
+        Slow steps, validation and saves count. The work is a step; a sample or token if batches differ.
+        """
         return self._ratio.value
 
     @property
@@ -66,26 +71,42 @@ class Comparison:
         """A row for each side, the baseline first. For benchmarks, a "step" is a call."""
         import pandas as pd
 
+        return pd.DataFrame(self._rows())
+
+    def summary(self) -> dict[str, Any]:
+        """The verdict, the table and the differences as plain data, which `json.dumps` takes."""
+        names = ("verdict", "speedup", "interval", "changed_phase", "differences")
+        plain: dict[str, Any] = to_plain(
+            {name: getattr(self, name) for name in names} | {"table": self._rows()}
+        )
+        return plain
+
+    def _rows(self) -> list[dict[str, Any]]:
         entries = self._contrast.entries
         phases = [phase for phase in PHASES if any(phase in entry.phases for entry in entries)]
-        rows = [
-            {
+        metrics = dict.fromkeys(name for entry in entries for name in entry.side.metrics)
+        rows = []
+        for entry in entries:
+            side = entry.side
+            row = {
                 "name": entry.name,
-                "steps": entry.side.count,
+                "steps": side.steps or side.count,
                 "step_ms": entry.ms,
-                "samples_per_second": entry.samples_per_second or math.nan,
+                "samples_per_second": entry.per_second("sample") or math.nan,
                 **dict(
                     zip(("speedup", "low", "high"), entry.ratio or (1.0, math.nan, math.nan), strict=True)
                 ),
                 "verdict": entry.verdict or "baseline",
                 "changed_phase": entry.changed_phase,
-                "peak_bytes": entry.side.peak_bytes or math.nan,
-                "final_loss": math.nan if entry.final_loss is None else entry.final_loss,
+                "peak_bytes": side.peak_bytes or math.nan,
+                "final_loss": math.nan if side.final_loss is None else side.final_loss,
                 **{f"{phase}_ms": entry.phases.get(phase, math.nan) for phase in phases},
+                "wall_ms": side.wall_ms or math.nan,
+                "tokens_per_second": entry.per_second("token") or math.nan,
+                "workers_peak_bytes": side.workers_bytes or math.nan,
             }
-            for entry in entries
-        ]
-        return pd.DataFrame(rows)
+            rows.append(with_logged(row, {name: side.metrics.get(name, math.nan) for name in metrics}))
+        return rows
 
     def exceeds(self, max_slowdown_percent: float) -> bool:
         """Whether any side takes over this much more time than the baseline, and is surely slower at all.
@@ -131,7 +152,7 @@ def compare(
     """Say whether `b`, and each of `more`, is faster than `a`, and what changed.
 
     Each is a Run, the path of a saved run, or a Benchmark. A difference within `tolerance` is not claimed.
-    On a machine whose speed wanders, measure the two in turns and pass a list of repeats for each.
+    On a machine whose speed drifts, measure the two in turns and pass a list of repeats for each.
 
     >>> nbtrain.compare(before, after)
     >>> nbtrain.compare([a1, a2, a3], [b1, b2, b3]).speedup
@@ -167,9 +188,8 @@ def _side(given: Any, label: str) -> Side:
     if isinstance(given, str | os.PathLike):
         from nbtrain.record.reader import read_record
 
-        record = read_record(given)
-        record.meta["name"] = record.meta.get("name") or os.fspath(given)
-        return side_of_record(record, repr(os.fspath(given)))
+        side = side_of_record(read_record(given), repr(os.fspath(given)))
+        return replace(side, folder=os.fspath(given))
     # Only now, so that comparing saved runs does not import torch.
     from nbtrain.session.benchmark import Benchmark
 

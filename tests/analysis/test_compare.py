@@ -13,6 +13,13 @@ from nbtrain.record.writer import save_record
 from nbtrain.session.run import Run
 from tests.records import make_record
 
+STEP = np.arange(200)
+QUICK = {"forward": 0.3, "backward": 0.4, "optimizer": 0.1, "other": 0.1}
+
+
+def said(result):
+    return " ".join(repr(result).split())
+
 
 def run(name="before", steps=200, **options):
     return Run(make_record(steps, name=name, **options))
@@ -40,8 +47,109 @@ def test_the_tolerance_decides_what_is_a_difference():
     assert nbtrain.compare(a, b, tolerance=0.1).verdict == "same"
 
 
-def test_warmup_and_validation_do_not_count():
-    assert nbtrain.compare(run(), run(warmup=5, eval_ms=500, seed=1)).verdict == "same"
+def test_warmup_does_not_count_but_says_when_it_has_paid_off():
+    assert nbtrain.compare(run(), run(warmup=5, seed=1)).verdict == "same"
+    compiled = run("compiled", noise=0, warmup=0, phases={"backward": 5 + 9000.0 * (STEP == 0)})
+    result = nbtrain.compare(run(noise=0, warmup=0), compiled)
+    assert result.speedup == pytest.approx(20 / 15)
+    assert "from 4.06 s to 12.1 s, 8.00 s later" in said(result)
+    assert "from 60.0 ms to 9.06 s, so it is ahead after 1,80" in said(result)
+
+
+@pytest.mark.parametrize("phase", ["eval", "checkpoint", "other"])
+def test_work_that_comes_once_an_epoch_counts(phase):
+    slow, quick = (run(warmup=0, phases={phase: 0.9 + ms * (STEP % 50 == 49)}) for ms in (1500, 100))
+    result = nbtrain.compare(slow, quick)
+    assert (result.verdict, result.changed_phase) == ("faster", phase)
+    assert result.speedup == pytest.approx((slow.wall_ms - 60) / (quick.wall_ms - 60))
+    assert result.interval[1] < 1.1 * result.interval[0]
+
+
+def slow_samples(usual_ms, at, ms=400):
+    return run(steps=80, warmup=0, phases={**QUICK, "data": usual_ms + ms * np.isin(STEP[:80], at)})
+
+
+def test_rare_slow_steps_count():
+    before, after = slow_samples(32, (4, 18, 33, 41, 66, 70)), slow_samples(8, (9, 12, 35, 52, 57, 78))
+    result = nbtrain.compare(before, after)
+    assert result.verdict == "faster"
+    assert result.speedup == pytest.approx((before.wall_ms - 60) / (after.wall_ms - 60))
+    assert 1.2 < result.interval[0] < result.interval[1] < 2.4
+    assert list(result.table.wall_ms) == pytest.approx([before.wall_ms, after.wall_ms])
+    assert nbtrain.compare(before, slow_samples(32, ())).verdict == "faster"
+    assert nbtrain.compare(before, slow_samples(32, (9, 12, 35, 52, 57, 78), 100)).verdict == "faster"
+
+
+def test_two_slow_steps_may_be_chance():
+    result = nbtrain.compare(slow_samples(8, (20, 33)), slow_samples(8, ()))
+    assert (result.verdict, result.speedup) == ("unclear", pytest.approx(1520 / 720, rel=0.01))
+    assert "rests on a few slow steps" in said(result)
+
+
+def test_a_brief_stall_is_left_out_and_said_to_be():
+    result = nbtrain.compare(slow_samples(8, ()), slow_samples(8, (20,), 50))
+    assert result.speedup == pytest.approx(1, abs=0.005)
+    assert "leaves out a few stalls" in said(result)
+
+
+def test_the_rate_is_the_reports_own():
+    a = run(eval_ms=300, phases={"data": np.where(STEP % 7 == 3, 50, 1)})
+    row, summary = nbtrain.compare(a, run()).table.iloc[0], a.summary()
+    assert row.samples_per_second == pytest.approx(summary["samples_per_second"])
+    assert row.step_ms == pytest.approx(summary["mean_step_ms"])
+
+
+def test_stages_that_differ_by_design_do_not_widen_the_interval():
+    def folds(scale):
+        return run(
+            warmup=0, phases={"forward": scale * np.repeat([20, 200], 100)}, columns={"stage": STEP // 100}
+        )
+
+    result = nbtrain.compare(folds(1), folds(0.8))
+    assert result.verdict == "faster"
+    assert result.interval[1] < 1.1 * result.interval[0]
+
+
+def test_longer_sequences_are_compared_by_their_tokens():
+    short = run(noise=0, columns={"tokens": 4096.0})
+    result = nbtrain.compare(short, run(noise=0, columns={"tokens": 8192.0}, phases={"backward": 20}))
+    assert result.speedup == pytest.approx(2 * 20 / 30)
+    assert "per token" in said(result)
+
+
+def test_optimizers_settings_and_logged_metrics_are_shown():
+    def fit(**settings):
+        details = [{"name": "AdamW", "stage": 0, "index": 0, "settings": settings}]
+        return run(state={"optimizer_details": details}, metrics=["accuracy", "steps"], seed=len(settings))
+
+    a, b = (
+        fit(lr=1e-4, weight_decay=0, betas=(0.9, 0.99)),
+        fit(lr=1.0, weight_decay=0.1, betas=[0.9, 0.99], x=1),
+    )
+    result = nbtrain.compare(a, b)
+    assert result.differences == {"optimizer.lr": [1e-4, 1.0], "optimizer.weight_decay": [0, 0.1]}
+    assert nbtrain.compare(a, run()).differences == {}
+    last = [each.steps.accuracy.iloc[-1] for each in (a, b)]
+    assert list(result.table.accuracy) == last
+    assert list(result.table.steps) == [200, 200]
+    assert f"accuracy {last[0]:.4g} {last[1]:.4g}" in said(result)
+
+
+@pytest.mark.parametrize(("sampled", "shown"), [(9e8, "900 MB"), (np.nan, "not measured")])
+def test_memory_that_moved_into_workers_is_no_saving(sampled, shown):
+    loaders = [{"training": True, "num_workers": 2}]
+    workers = run("workers", columns={"peak_bytes": 5e8}, state={"loaders": loaders})
+    workers._record.ranks[0]["system"].add(time_s=1.0, workers_rss_bytes=sampled)
+    text = said(nbtrain.compare(run(), workers))
+    assert f"500 MB {shown}" in text
+    assert "%)" not in text
+
+
+def test_saved_runs_of_one_name_go_by_their_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("main", "branch"):
+        save_record(make_record(name="train.py"), folder)
+    assert list(nbtrain.compare("main", nbtrain.load("branch")).table["name"]) == ["main", "branch"]
 
 
 def test_different_batch_sizes_are_compared_by_samples_per_second():

@@ -38,6 +38,23 @@ def test_a_slowdown_of_a_tenth_is_found(steps, correlation):
     assert sum(held_against(*pair).verdict == "slower" for pair in pairs) >= 90
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((10, 3), (10, 3)), ((10, 6), (10, 6)), ((30, 6), (8, 6)), ((10, 6), (10, 0)), ((10, 4), (5, 4))],
+)
+def test_the_interval_allows_for_slow_steps_that_come_at_random(a, b):
+    """Each side has a usual step in milliseconds, and a chance in 100 that a step takes 300 ms more."""
+    random = np.random.default_rng(0)
+
+    def times(ms, chance):
+        return [ms * random.lognormal(0, 0.03, 100) + 300 * (random.random(100) < chance / 100)]
+
+    truth = (a[0] + 3 * a[1]) / (b[0] + 3 * b[1])
+    entries = [held_against(times(*a), times(*b)) for _ in range(100)]
+    assert sum(entry.ratio.low <= truth <= entry.ratio.high for entry in entries) >= 90
+    assert a != b or sum(entry.verdict in ("faster", "slower") for entry in entries) <= 5
+
+
 def test_repeats_in_turns_see_through_a_machine_that_drifts_more_than_the_change():
     random = np.random.default_rng(0)
     verdicts = {1.0: [], 1.1: []}

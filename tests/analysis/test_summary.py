@@ -18,7 +18,7 @@ def test_the_typical_step_is_exact_without_noise():
     assert summary.step_ms == pytest.approx(20)
     assert summary.iqr_ms == pytest.approx(0)
     assert summary.phases == pytest.approx(PHASE_MS)
-    assert summary.samples_per_second == pytest.approx(1600, rel=1e-3)
+    assert summary.samples_per_second == pytest.approx(1600)
     assert summary.breakdown.wall_ms == pytest.approx(60 + 300 + 97 * 20)
 
 
