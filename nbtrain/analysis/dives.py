@@ -17,7 +17,7 @@ class Cost:
     """`slowdown` is that of the measured steps. It and `added_ms` need plain steps to compare with."""
 
     steps: list[int]  # those that the table stands on
-    slowed_steps: int  # in all of the dive's turns
+    slowed_steps: int  # in all of its sampling windows
     slowdown: float | None
     added_ms: float | None  # to the slowed steps, warm-up aside
 
@@ -26,11 +26,11 @@ class Cost:
 class Arithmetic:
     flops: float  # of one step
     per_second: float | None
-    card_peak: float | None
+    gpu_peak: float | None
 
     @property
     def mfu(self) -> float | None:
-        return self.per_second / self.card_peak if self.per_second and self.card_peak else None
+        return self.per_second / self.gpu_peak if self.per_second and self.gpu_peak else None
 
 
 def cost_of(rank: RankRecord, dive: str) -> Cost:

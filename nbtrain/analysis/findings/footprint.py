@@ -125,7 +125,7 @@ def memory_pressure(window: Window, meta: Meta) -> Finding | None:
         evidence["alloc_retries"] = retries
         message += f" The allocator had to empty its cache and try again {format_count(retries, 'time')}."
         if peak < CROWDED * room:
-            advice = f"Other processes may be using this card; nvidia-smi lists them. {advice}"
+            advice = f"Other processes may be using this GPU; nvidia-smi lists them. {advice}"
     return Finding("memory_pressure", "warning", message, evidence, advice)
 
 
@@ -164,7 +164,7 @@ def _unused(window: Window) -> tuple[float, float] | None:
 
 
 def fragmentation(window: Window, meta: Meta) -> Finding | None:
-    """The allocator holds much that tensors never use, on a card where that matters."""
+    """The allocator holds much that tensors never use, on a GPU where that matters."""
     if not window.on_cuda or not (unused := _unused(window)):
         return None
     reserved, peak = unused

@@ -83,7 +83,6 @@ def throttled(window: Window, meta: Meta) -> Finding | None:
         f"{message}.",
         {"reason": reason, "share": share, **{k: v for k, v in readings.items() if v is not None}},
         advice,
-        gain=gain,
         gain_ms=gain * window.typical_ms if gain and window.typical_ms else None,
     )
 
@@ -118,9 +117,8 @@ def precision(window: Window, meta: Meta) -> Finding | None:
         "precision",
         "info",
         f"{model.get('name', 'The model')} runs in float32, and {device.get('name', 'this GPU')} has tensor "
-        f"cores for 16-bit numbers. Forward and backward take {share.fraction:.0%} of the time.",
+        f"cores for 16-bit numbers. Forward and backward take {share.fraction:.0%} of a training step.",
         {"dtype": "float32", "capability": device.get("capability"), "tf32": tf32, "share": share.fraction},
         f"{advice} Results change slightly, so compare the loss curves.",
-        gain=gain,
         gain_ms=gain * share.step_ms,
     )

@@ -22,7 +22,7 @@ SETUP_SHARE = 0.25
 MIN_MS = 100.0
 MIN_WARNING_MS = MIN_SETUP_MS = 300.0
 SKIPPED_SHARE = 0.01
-_LISTED = 20
+MAX_LISTED = 20
 
 
 def eval_heavy(window: Window, meta: Meta) -> Finding | None:
@@ -65,7 +65,7 @@ def _heavy(
             "share": share,
             "total_ms": ms,
             "count": count,
-            "steps": window["step"][times > 0][:_LISTED].tolist(),
+            "steps": window["step"][times > 0][:MAX_LISTED].tolist(),
         },
         advice,
         items[0].location,
@@ -119,7 +119,7 @@ def skipped_batches(window: Window, meta: Meta) -> Finding | None:
         "warning" if count >= REPEATS and count >= SKIPPED_SHARE * len(window) else "info",
         f"{batches} dropped before backward, beside {format_count(len(window), 'step')} that trained. "
         f"That took {format_ms(ms)}, around {name_steps(steps)}.",
-        {"count": count, "total_ms": ms, "steps": steps[:_LISTED]},
+        {"count": count, "total_ms": ms, "steps": steps[:MAX_LISTED]},
         "The model does not learn from them. If a check for NaN skips them, find the bad samples and mend "
         "or remove them. If these passes only measure, run them under torch.no_grad().",
     )

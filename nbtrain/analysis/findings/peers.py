@@ -177,19 +177,19 @@ def unsharded_data(windows: Sequence[Window], meta: Meta) -> Finding | None:
 
 
 def shared_device(windows: Sequence[Window], meta: Meta) -> Finding | None:
-    """Several ranks train on one card."""
-    cards: dict[str, list[Window]] = defaultdict(list)
+    """Several ranks train on one GPU."""
+    by_gpu: dict[str, list[Window]] = defaultdict(list)
     for window in windows:
-        # Without the UUID nothing can be said: under a launcher, every rank's own card may be "cuda:0".
+        # Without the UUID nothing can be said: under a launcher, every rank's own GPU may be "cuda:0".
         if window.on_cuda and (uuid := window.state["device"].get("uuid")):
-            cards[uuid].append(window)
-    sharing = max(cards.values(), key=len, default=[])
+            by_gpu[uuid].append(window)
+    sharing = max(by_gpu.values(), key=len, default=[])
     if len(sharing) < 2:
         return None
     ranks, device = [window.rank.rank for window in sharing], sharing[0].state["device"]
     asked = all(each.state.get("replica", {}).get("given_device") == device["id"] for each in sharing)
     advice = (
-        "That suits a test of the code, but says little about its speed with a card for each rank."
+        "That suits a test of the code, but says little about its speed with a GPU for each rank."
         if asked
         else 'Move the model and the batches to nbtrain.distributed.device(), not to "cuda:0", '
         "and start no more ranks than there are GPUs."

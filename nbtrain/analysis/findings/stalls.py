@@ -17,7 +17,7 @@ from nbtrain.units import format_count, format_ms
 
 # A healthy model compiles again for a first new shape, a smaller last batch and evaluation.
 RECOMPILES = 4
-_LISTED = 20
+MAX_LISTED = 20
 _CAUSES = {
     "gc": "while Python's garbage collector runs",
     "epoch_start": "in the wait for an epoch's first batch",
@@ -81,7 +81,7 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
         {
             "cause": reading.cause,
             "count": len(steps),
-            "steps": steps[:_LISTED],
+            "steps": steps[:MAX_LISTED],
             "lost_ms": ms,
             "step_ms": typical,
         },
@@ -186,7 +186,7 @@ def recompiles(window: Window, meta: Meta) -> Finding | None:
         "recompiles",
         "warning" if count >= RECOMPILES and lost >= 0.01 * whole else "info",
         f"{message} The last reason: {reasons[-1]}" if reasons else message,
-        {"count": count, "steps": steps[:_LISTED].tolist(), "lost_ms": lost, "reasons": reasons},
+        {"count": count, "steps": steps[:MAX_LISTED].tolist(), "lost_ms": lost, "reasons": reasons},
         _compile_advice(reasons),
         known[-1].get("location") if known else None,
         gain_ms=lost / len(window),

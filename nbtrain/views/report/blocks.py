@@ -114,7 +114,7 @@ class SourceLine:
     code: str
     figures: Sequence[str] = ()
     heat: float = 0.0
-    aside: bool = False  # its figures are on another footing than the others', so they are quiet
+    aside: bool = False  # its figures are totals where the others are per step, so they are grey
 
 
 @dataclass(frozen=True)

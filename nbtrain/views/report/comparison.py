@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from nbtrain.views.charts.drawing import RunFigure
 
 _TONES: dict[str | None, Tone] = {"faster": "good", "slower": "warning"}
-_POINTS = 400
+MAX_POINTS = 400
 MAX_ROWS = 30
-_NAME = 40
+MAX_NAME = 40
 
 
 def comparison_text(contrast: Contrast) -> str:
@@ -76,9 +76,9 @@ def plot_losses(contrast: Contrast) -> RunFigure | None:
 def _thinned(losses: Floats) -> tuple[Floats, Floats]:
     """Positions and means of at most a few hundred segments of the finite losses."""
     steps = np.flatnonzero(np.isfinite(losses))
-    if len(steps) <= _POINTS:
+    if len(steps) <= MAX_POINTS:
         return steps.astype(float), losses[steps]
-    edges = np.arange(_POINTS) * len(steps) // _POINTS
+    edges = np.arange(MAX_POINTS) * len(steps) // MAX_POINTS
     counts = np.diff(edges, append=len(steps))
     return np.add.reduceat(steps, edges) / counts, np.add.reduceat(losses[steps], edges) / counts
 
@@ -110,8 +110,8 @@ def _report(contrast: Contrast) -> Report:
 
 def _name(entry: Entry) -> str:
     """A long folder is told apart by its end."""
-    name = clip(entry.name, 1000 if entry.name == entry.side.folder else _NAME)
-    return name if len(name) <= _NAME else f"…{name[1 - _NAME :]}"
+    name = clip(entry.name, 1000 if entry.name == entry.side.folder else MAX_NAME)
+    return name if len(name) <= MAX_NAME else f"…{name[1 - MAX_NAME :]}"
 
 
 def _times(ratio: float) -> str:
@@ -235,7 +235,7 @@ def _phases(contrast: Contrast) -> Grid:
 
 def _settings(contrast: Contrast) -> Grid:
     shown = {
-        key: [MISSING if value is None else clip(value, _NAME) for value in values]
+        key: [MISSING if value is None else clip(value, MAX_NAME) for value in values]
         for key, values in contrast.differences.items()
     }
     return _by_side(contrast, shown, "differences")

@@ -12,7 +12,7 @@ from nbtrain.views.report.blocks import Block, Cell, Code, Column, Grid, Prose, 
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, joined
 
-_SYNCS = 20
+MAX_SYNCS = 20
 
 
 def dive_info(subject: Subject, dive: str) -> DiveInfo | None:
@@ -25,7 +25,7 @@ def format_calls(calls: float) -> str:
     return "" if np.isnan(calls) else f"{calls:,.0f}" if calls >= 99.5 else f"{round(calls, 1):g}"
 
 
-def footing(subject: Subject, dive: str, *sentences: str) -> Prose:
+def basis_and_cost(subject: Subject, dive: str, *sentences: str) -> Prose:
     """Which steps the figures come from, then `sentences`, what is missing, and what the dive cost."""
     info, cost = subject.state["dives"][dive], cost_of(subject.rank, dive)
     steps = cost.steps[: info.get("steps", 0)]
@@ -65,14 +65,14 @@ def syncs(subject: Subject) -> Section | None:
             format_calls(counts[index]),
             format_ms(table["host_ms"][index]),
         ]
-        for index in range(min(len(counts), _SYNCS))
+        for index in range(min(len(counts), MAX_SYNCS))
     ]
     columns = [Column("Where", True), Column("Code", True), Column("Waits"), Column("Host time")]
-    more = f"{len(counts) - _SYNCS:,} more lines are in run.syncs." if len(counts) > _SYNCS else ""
+    more = f"{len(counts) - MAX_SYNCS:,} more lines are in run.syncs." if len(counts) > MAX_SYNCS else ""
     blocks: list[Block] = [Grid(columns, rows, more)] if rows else []
     about = "The time is the host's on the whole line." if rows else ""
     unseen = "An explicit synchronize() and the waits in collectives are not listed."
-    blocks.append(footing(subject, "syncs", about, unseen))
+    blocks.append(basis_and_cost(subject, "syncs", about, unseen))
     total = format_calls(counts.sum())
     found = f"{total} {'wait' if total == '1' else 'waits'} for the GPU{' a step' if looped else ''}"
     return Section("Syncs", blocks, joined(subject.which, found if rows else "no line waits for the GPU"))

@@ -27,9 +27,9 @@ from nbtrain.views.report.blocks import (
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_number, joined
 
-_VALUES, _GALLERIES = 30, 12
-_EXHIBITS = {"text": 3, "image": 6, "audio": 3}
-_MEDIA_BYTES = 6_000_000
+MAX_VALUES, MAX_GALLERIES = 30, 12
+MAX_EXHIBITS = {"text": 3, "image": 6, "audio": 3}
+MAX_MEDIA_BYTES = 6_000_000
 
 
 def charts(subject: Subject) -> Section | None:
@@ -70,7 +70,7 @@ def _series(rank: RankRecord) -> tuple[dict[str, Floats], int]:
     coded = np.fromiter(map(codes.__getitem__, metrics["name"]), np.int64, len(metrics["name"]))
     names = [name for name in codes if not (name in OVERRIDABLE and name in series)]
     total = len(series) + len(names)
-    for name in names[: _VALUES - len(series)]:
+    for name in names[: MAX_VALUES - len(series)]:
         series[name] = metrics["value"][coded == codes[name]]
     return series, total
 
@@ -83,14 +83,14 @@ def media(subject: Subject) -> Section | None:
         for step, name, kind, data in zip(
             table["step"], table["name"], table["kind"], table["data"], strict=True
         ):
-            if kind in _EXHIBITS:
+            if kind in MAX_EXHIBITS:
                 groups[f"{clip(name, 80)}{which}", kind].append(Exhibit(f"step {step:,}", kind, data))
     if not groups:
         return None
-    shown = dict(islice(groups.items(), _GALLERIES))
+    shown = dict(islice(groups.items(), MAX_GALLERIES))
     blocks: list[Block] = []
     for (name, kind), items in shown.items():
-        chosen = _spread(items, _EXHIBITS[kind], _MEDIA_BYTES // len(shown))
+        chosen = _spread(items, MAX_EXHIBITS[kind], MAX_MEDIA_BYTES // len(shown))
         detail = format_count(len(items), "sound" if kind == "audio" else kind)
         blocks.append(
             Gallery(name, detail + (f", {len(chosen)} shown" if len(chosen) < len(items) else ""), chosen)

@@ -23,11 +23,11 @@ from nbtrain.views.report.blocks import (
     Prose,
     Section,
 )
-from nbtrain.views.report.dives import dive_info, footing, format_calls
+from nbtrain.views.report.dives import basis_and_cost, dive_info, format_calls
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_large, format_share, joined, ratio
 
-_MOST_ROWS = 40
+MAX_ROWS = 40
 # Each takes the colour of the phase that makes it.
 _COLOURS = {
     "weights": "data",
@@ -66,7 +66,7 @@ def modules(subject: Subject) -> Section | None:
     about = "Figures include a module's children; only its share of the time, under Self, does not."
     if work is not None:
         blocks.append(Prose(_about_arithmetic(work)))
-    blocks.append(footing(subject, "modules", about if rows else ""))
+    blocks.append(basis_and_cost(subject, "modules", about if rows else ""))
     slowest = (
         f"{format_share(table['self_ms'][0], whole)} is in {clip(table['module'][0], 60)}" if whole else ""
     )
@@ -82,8 +82,8 @@ def _about_arithmetic(work: Arithmetic) -> str:
     text += f" a step, or {format_flops(work.per_second, 'FLOP/s')} over the typical step."
     if work.mfu is None:
         return f"{text} There is no MFU, because this device's peak is not known."
-    peak = format_flops(work.card_peak, "FLOP/s")
-    return f"{text} That is an MFU of {work.mfu:.1%}, against the card's dense 16-bit peak of {peak}."
+    peak = format_flops(work.gpu_peak, "FLOP/s")
+    return f"{text} That is an MFU of {work.mfu:.1%}, against the GPU's dense 16-bit peak of {peak}."
 
 
 def _row(
@@ -115,7 +115,7 @@ def _tree(table: Arrays) -> Iterator[tuple[int, int]]:
     chosen: set[int] = set()
     # The slowest by their own time may lie deep down.
     for first in [*range(min(len(index), 3)), *np.argsort(-spent, kind="stable").tolist()]:
-        at: int | None = first if len(chosen) < _MOST_ROWS else None
+        at: int | None = first if len(chosen) < MAX_ROWS else None
         while at is not None and at not in chosen:
             chosen.add(at)
             at = index.get(table["parent"][at])

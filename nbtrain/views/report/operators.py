@@ -10,12 +10,12 @@ from nbtrain.record.schema import PHASES
 from nbtrain.record.table import Arrays
 from nbtrain.units import format_ms
 from nbtrain.views.report.blocks import Bar, Block, Cell, Code, Column, Grid, Part, Section
-from nbtrain.views.report.dives import dive_info, footing, format_calls
+from nbtrain.views.report.dives import basis_and_cost, dive_info, format_calls
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_share, joined, ratio
 
-_MOST_OPERATORS, _MOST_KERNELS, _MOST_GROUPS = 24, 10, 12
-_LEAST_SHARE = 0.005
+MAX_OPERATORS, MAX_KERNELS, MAX_GROUPS = 24, 10, 12
+MIN_SHARE = 0.005
 
 
 def operators(subject: Subject) -> Section | None:
@@ -23,17 +23,17 @@ def operators(subject: Subject) -> Section | None:
         return None
     table = subject.rank["ops"].columns()
     if not len(table["name"]):
-        return Section("Operators", [footing(subject, "ops", "No operator ran.")], subject.which)
-    on_card = bool((table["kind"] == "kernel").any())
-    spent = np.nan_to_num(table["device_ms" if on_card else "host_ms"])
+        return Section("Operators", [basis_and_cost(subject, "ops", "No operator ran.")], subject.which)
+    on_gpu = bool((table["kind"] == "kernel").any())
+    spent = np.nan_to_num(table["device_ms" if on_gpu else "host_ms"])
     blocks: list[Block] = []
-    for kind, most in (("operator", _MOST_OPERATORS), ("kernel", _MOST_KERNELS)):
+    for kind, most in (("operator", MAX_OPERATORS), ("kernel", MAX_KERNELS)):
         if rows := np.flatnonzero(table["kind"] == kind).tolist():
-            times = {"GPU": "device_ms"} if on_card else {"Time": "host_ms"}
-            times |= {"Host": "host_ms"} if on_card and kind == "operator" else {}
+            times = {"GPU": "device_ms"} if on_gpu else {"Time": "host_ms"}
+            times |= {"Host": "host_ms"} if on_gpu and kind == "operator" else {}
             blocks.append(_grid(table, rows, kind, times, most))
     about = "An operator's time leaves out the operators that it calls. All of them are in run.ops."
-    blocks.append(footing(subject, "ops", about))
+    blocks.append(basis_and_cost(subject, "ops", about))
     by_name: dict[str, float] = defaultdict(float)
     kind = "operator" if (table["kind"] == "operator").any() else "kernel"
     for at in np.flatnonzero(table["kind"] == kind):
@@ -47,11 +47,11 @@ def _grid(table: Arrays, rows: list[int], kind: str, times: dict[str, str], most
     """`rows` come costliest first. Each group has a row for its total, then its own costliest."""
     spent = np.nan_to_num(table[next(iter(times.values()))])
     whole = float(spent[rows].sum())
-    top = {at for at in rows[:most] if spent[at] >= _LEAST_SHARE * whole}
+    top = {at for at in rows[:most] if spent[at] >= MIN_SHARE * whole}
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     for at in rows:
         groups[table["phase"][at], table["region"][at]].append(at)
-    largest = sorted(groups, key=lambda group: -spent[groups[group]].sum())[:_MOST_GROUPS]
+    largest = sorted(groups, key=lambda group: -spent[groups[group]].sum())[:MAX_GROUPS]
     longest = float(spent[groups[largest[0]]].sum())
 
     def row(name: Cell, members: list[int], colour: str) -> list[Cell]:

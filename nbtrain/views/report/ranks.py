@@ -12,14 +12,14 @@ from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.timing import phase_bar
 from nbtrain.views.report.wording import joined, ratio
 
-_WITH_BARS, _LISTED = 8, 128
+MAX_WITH_BARS, MAX_LISTED = 8, 128
 
 
 def ranks(subject: Subject) -> Section | None:
     count = len(subject.ranks)
     if count < 2:
         return None
-    chosen = _notable(subject, _WITH_BARS)
+    chosen = _notable(subject, MAX_WITH_BARS)
     more = (
         f"Shown: the busiest, the least busy and the largest of {count} ranks." if count > len(chosen) else ""
     )
@@ -33,10 +33,10 @@ def ranks(subject: Subject) -> Section | None:
 
 def all_ranks(subject: Subject) -> Section | None:
     count = len(subject.ranks)
-    if count <= _WITH_BARS:
+    if count <= MAX_WITH_BARS:
         return None
-    more = f"The other {count - _LISTED:,} ranks are in run.steps." if count > _LISTED else ""
-    grid = _grid(subject, _notable(subject, _LISTED), bars=False, more=more)
+    more = f"The other {count - MAX_LISTED:,} ranks are in run.steps." if count > MAX_LISTED else ""
+    grid = _grid(subject, _notable(subject, MAX_LISTED), bars=False, more=more)
     return Section("All ranks", [grid], f"{count} ranks", folded=True, brief=True)
 
 

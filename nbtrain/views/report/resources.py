@@ -64,7 +64,7 @@ def system(subject: Subject) -> Section | None:
     if len(energy := measured(samples["energy_j"])) > 1:
         facts.append(("GPU energy", f"{format_large((energy[-1] - energy[0]) / 3600)} Wh"))
     for label, column in (
-        ("Card memory in use", "gpu_used_bytes"),
+        ("GPU memory in use", "gpu_used_bytes"),
         ("Process RSS", "rss_bytes"),
         ("Workers' RSS", "workers_rss_bytes"),
     ):
