@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from types import ModuleType
 
 
@@ -24,6 +25,18 @@ class MissingExtraError(NbtrainError, ImportError):
 
 class NbtrainWarning(UserWarning):
     """Something was turned off or left out, and the user's code carries on."""
+
+
+def warn_only(message: str) -> None:
+    """Warn from inside the user's training, which must go on even where warnings are errors."""
+    try:
+        warnings.warn(message, NbtrainWarning, stacklevel=3)
+    except NbtrainWarning as warning:
+        _show_anyway(warning)
+
+
+def _show_anyway(warning: Warning) -> None:
+    warnings.showwarning(warning, type(warning), __file__, 0)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

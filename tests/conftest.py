@@ -53,7 +53,11 @@ def ticking(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_outlives_a_test():
+def _nothing_outlives_a_test(monkeypatch):
+    # Where warnings are errors, as here, nbtrain shows its own and lets the training go on.
+    unexpected = []
+    monkeypatch.setattr("nbtrain.errors._show_anyway", unexpected.append)
     before = footprint()
     yield
+    assert not unexpected
     assert footprint() == before

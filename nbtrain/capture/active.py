@@ -30,7 +30,7 @@ def _forget_in_child() -> None:
     # A forked DataLoader worker inherits the patches and even the thread's id, but records nothing.
     global recorders, _lock
     for recorder in recorders:
-        recorder.thread = None
+        recorder.log.thread = None
     recorders, _lock = (), threading.RLock()
 
 

@@ -1,4 +1,4 @@
-"""The recorder: probes tell it when phases begin and end, and it cuts the run into stretches."""
+"""The recorder: owns a profile's event log, and has it read in batches while the training goes on."""
 
 from __future__ import annotations
 
@@ -7,34 +7,33 @@ import math
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nbtrain import devices
-from nbtrain.capture import backlog as backlogs
-from nbtrain.capture.backlog import Backlog
-from nbtrain.capture.boundaries import Boundaries
-from nbtrain.capture.labelling import Labeller
-from nbtrain.capture.link import DeviceLink
-from nbtrain.capture.meters import MemoryOption, Meters
-from nbtrain.capture.preview import open_steps, step_now
-from nbtrain.capture.region_stats import RegionBook
-from nbtrain.capture.rows import StepRows
-from nbtrain.capture.source_lines import NOWHERE, Line, calling_line
-from nbtrain.capture.stretch import OPTIMIZER, OTHER, OVERHEAD, Stretch
+from nbtrain.capture.device_tracker import DeviceTracker, MemoryOption
+from nbtrain.capture.events import CHECKPOINT, HOST_ONLY, OTHER, OVERHEAD, Event, EventLog
+from nbtrain.capture.region_stats import RegionStats
+from nbtrain.capture.source_lines import Line, calling_line, calling_stack
+from nbtrain.capture.steps import rows
+from nbtrain.capture.steps.detector import MAX_OPEN_LOGS, StepDetector
+from nbtrain.capture.steps.pending import PendingEvents
 from nbtrain.devices import clock
-from nbtrain.devices.base import Later
 from nbtrain.record.model import RankRecord
+from nbtrain.record.schema import PHASES
+
+# What has run since the last boundary. Probes set these bits, and test them to find the next boundary.
+FETCHED, FORWARDED, BACKPROPAGATED, UPDATED, ENDED, MEMORY_READ = 1, 2, 4, 8, 16, 32
 
 _TICK_S = 0.1
-_PATIENCE_S = 1.0  # how long a tick waits for a natural cut
-# Between ticks, stretches are labelled some at a time, which is several times faster as the code is then in
-# the CPU's caches. Many more would set off the garbage collector.
-_BATCH = 12
-_LONGEST_STRETCH = 512  # marks, or logged values
+_TOTALS_S = 1.0
+_PATIENCE_S = 1.0  # how long a tick waits for a boundary
+# Events are read some hundreds at a time, while the detector's code is in the CPU's caches. Many more would
+# set off the garbage collector.
+BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -59,126 +58,81 @@ def _identity(error: BaseException) -> object:
 
 
 class Recorder:
-    """Belongs to the thread that started it. Other threads may only `post` to it and use `regions`.
-
-    A probe brackets a phase with ``outer = recorder.switch(PHASE, line)`` and
-    ``recorder.leave(outer, line)``, and describes what happened on `recorder.stretch`.
-    """
+    """Probes append to `log`. Where a new batch may begin, they call `boundary` in place of `log.switch`."""
 
     def __init__(self, rank: RankRecord, options: Options) -> None:
         self.rank = rank
         self.options = options
-        self.thread: int | None = None  # None while not recording
-        self.phase = OTHER
-        self.uses_device = options.sync  # boundaries need a device mark or a wait
-        self.overdue = math.inf  # after this time, `idle` ticks
-        self.capturing = False  # a CUDA graph is being captured: touch no tensor
-        self.stretch = Stretch()
-        self.started = clock.now()
-        self.meters = Meters(rank, options.device, options.memory)
+        self.log = EventLog()
+        self.tracker = DeviceTracker(rank, self.log, options.device, options.memory, options.sync)
         self.reader = devices.new_reader()
-        self.rows = StepRows(rank, self.started, options.first_step)
-        self.backlog = Backlog(Labeller(self.rows))
-        self.link = DeviceLink(self)
-        self.boundaries = Boundaries(self)
-        self.regions = RegionBook(self)
+        self.regions = RegionStats(rank, self.log, self.tracker, self.idle)
         self.probes: dict[type, Any] = {}
+        self.ran = ENDED
+        self.in_update = False  # inside `optimizer.step()`, where no batch begins
+        self.updates = self.items = 0  # of optimizers, and of `nbtrain.steps()`
+        self.explicit = False  # `nbtrain.step()` has been called
+        self.started = self.boundary_time = clock.now()
         self.on_start: list[Callable[[], None]] = []
-        self.on_stop: list[Callable[[], None]] = []  # the user's code has ended; the device may be busy
-        # As `on_cut`, but the time that these take is booked to the stretch that is ending.
-        self.before_cut: list[Callable[[Stretch], None]] = []
-        self.on_cut: list[Callable[[Stretch], None]] = []  # given the stretch that is ending
-        self.on_finish: list[Callable[[Stretch], None]] = []  # given the last stretch, which no cut ends
+        self.before_boundary: list[Callable[[], None]] = []  # what these log belongs to the batch that ends
+        # For the deep dives: called with each boundary's event before it is logged, and again after.
+        self.on_boundary: tuple[Callable[[Event], None], Callable[[], None]] | None = None
         self.on_tick: list[Callable[[], None]] = []  # at most ten times a second
-        self.on_totals: list[Callable[[], None]] = [self.rows.write_gaps, self.regions.write]
-        self.on_device: list[Callable[[], None]] = []  # the measurements moved to another device
-        self.on_recover: Callable[[], None] | None = None
-        self._blamed: tuple[object, int] = (None, OTHER)
-        self.lapped = False  # memory was read at the end of the latest phase
+        self.on_totals: list[Callable[[], None]] = []  # once a second
+        self.on_stop: list[Callable[[], None]] = []  # the user's code has ended; the device may be busy
+        self.on_finish: list[Callable[[], None]] = []  # the device has finished; the log is still open
+        self.on_events: Callable[[list[Event]], None] | None = (
+            None  # sees each batch before the detector does
+        )
+        self._detector = self._new_detector()
+        self._pending = PendingEvents()
         self._posted: deque[Callable[[], None]] = deque()
-        self._next_tick = self._next_totals = 0.0
+        self._lock = threading.RLock()  # for the detector, which other threads preview
+        self._blamed: tuple[object, int] = (None, OTHER)
+        self._next_tick = self._next_totals = math.inf
+        self._spans_left = rows.MAX_SPANS
 
     def start(self) -> None:
-        self.meters.start()
-        devices.synchronize_all()
-        self.link.find_timeline()
-        self.started = self.rows.started = self.stretch.start = clock.now()
-        self._next_tick, self._next_totals = self.started + _TICK_S, self.started + 1.0
-        self.overdue = self._next_tick + _PATIENCE_S
-        self.stretch.lead_in = True
-        self.rank.open_steps = lambda: open_steps(self.backlog, self.stretch)
-        self.rank.open_metrics = lambda: open_steps(self.backlog, self.stretch, "metrics")
-        self.thread = threading.get_ident()
-        self.switch(OTHER)
+        self.tracker.start()
+        self.started = self.boundary_time = self.regions.started = clock.now()
+        self._detector = self._new_detector()
+        self._detector.segmenter.keep_span = self._keep_span
+        self._schedule_tick()
+        self._next_totals = self.started + _TOTALS_S
+        self.log.thread = threading.get_ident()
+        self.log.switch(OTHER)
         for listener in self.on_start:
             listener()
 
-    @property
-    def step(self) -> int:
-        """The number of the step under way. It is worked out when asked for, so keep it off hot paths."""
-        return step_now(self.backlog, self.stretch, counted=self.boundaries.step_is_counted)
-
-    def switch(self, phase: int, line: Line = NOWHERE) -> int:
-        """Begin a phase, and return the one that it interrupts."""
-        mark = self.link.mark() if self.uses_device else None
-        self.stretch.marks.append((phase, clock.now(), mark, line))
-        outer, self.phase = self.phase, phase
-        self.lapped = False
-        return outer
-
-    def leave(self, outer: int, line: Line = NOWHERE) -> None:
-        """Go back to the phase that was interrupted."""
-        mark, marks = self.link.mark() if self.uses_device else None, self.stretch.marks
-        marks.append((outer, clock.now(), mark, line))
-        self.phase, self.lapped = outer, False
-        if len(marks) > _LONGEST_STRETCH:
-            self.relieve()
-
-    def cut(self, line: Line = NOWHERE) -> Stretch:
-        """End the stretch and begin another. The phase is `overhead` until the caller switches."""
-        for listener in self.before_cut:
-            self.switch(OVERHEAD, line)
-            listener(self.stretch)
-        self.switch(OVERHEAD, line)
-        ended, fresh = self.stretch, Stretch()
-        fresh.marks.append(ended.marks[-1])
-        fresh.start = now = ended.marks[-1][1]
-        if ended.dropped and self.backlog.timeline is not None:
-            # Its first mark is the other's last, which may be one of those that were given up.
-            fresh.dropped = ended.marks[-1][2] is None
-        if self.meters.watch is not None:
-            self.lap_memory()
-        while self._posted:
-            self._posted.popleft()()
-        for listener in self.on_cut:
-            listener(ended)
-        self.stretch, backlog = fresh, self.backlog
-        backlog.stretches.append(ended)
-        if now >= self._next_tick or backlog.unread_marks > backlogs.MOST_MARKS // 2:
-            self.tick()
-        elif backlog.timeline is None and len(backlog.stretches) >= _BATCH:
-            backlog.advance()
-        return fresh
-
-    def relieve(self) -> None:
-        """Cut without ending the batch, so that a long stretch stays small and the view stays fresh."""
-        phase, ended = self.phase, self.stretch
-        ended.unfinished = not (ended.lead_in or ended.spent)
-        line, inputs = ended.marks[-1][3], ended.inputs
-        fresh = self.cut(line)
-        fresh.lead_in, fresh.spent = ended.lead_in, ended.spent
-        fresh.inputs = None if inputs is None else 0  # counted already
-        if self.backlog.timeline is None:
-            self.backlog.advance()
-        self.switch(phase, line)
+    def boundary(self, phase: int, line: Line, kind: int, data: Any) -> None:
+        """Begin a phase with which a new batch may begin. Only here is memory read, and the log."""
+        log = self.log
+        self.ran = 0
+        for listener in self.before_boundary:
+            listener()
+        now = self.boundary_time = clock.now()
+        due, dives = now >= self._next_tick or len(log.events) > BATCH, self.on_boundary
+        if not (due or self.tracker.watch or dives):
+            log.switch(phase, line, kind, data, True)
+            return
+        log.switch(OVERHEAD, line)
+        if dives is not None:
+            dives[0]((kind, data, OVERHEAD, now, None, line, True))
+        self.tracker.read_memory()
+        log.switch(OVERHEAD, line, kind, data, True, HOST_ONLY)
+        if dives is not None:
+            dives[1]()
+        if due:
+            self._catch_up(now)
+        log.switch(phase, line, mark=HOST_ONLY)
 
     def idle(self) -> None:
-        """Called from outside the phases, so that a loop with no steps is kept up too."""
-        stretch = self.stretch
-        long = len(stretch.logs) + len(stretch.waiting) > _LONGEST_STRETCH
-        if self.phase == OTHER and (long or clock.now() > self.overdue):
+        """Called by `log` and `region`, so that code with no boundaries is kept up with too."""
+        log = self.log
+        if len(log.events) > 2 * BATCH or clock.now() > self._next_tick + _PATIENCE_S:
             try:
-                self.relieve()
+                with self.own_work():
+                    self._catch_up(clock.now())
             except KeyboardInterrupt:
                 self.interrupted()
                 raise
@@ -186,160 +140,206 @@ class Recorder:
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
         """Book the block's time as `overhead`."""
-        if self.thread != threading.get_ident():
+        if self.log.thread != threading.get_ident():
             yield
             return
-        outer = self.switch(OVERHEAD, calling_line(1))
+        line = calling_line(1)
+        outer = self.log.switch(OVERHEAD, line)
         try:
             yield
         finally:
-            self.leave(outer)
-
-    def recover(self) -> None:
-        """An optimizer's hooks are not told when its step raises, so the next phase checks."""
-        if self.phase == OPTIMIZER and self.on_recover is not None:
-            self.on_recover()
-
-    def interrupted(self) -> None:
-        """A KeyboardInterrupt may have cut our own code short, and the user's code may carry on after it."""
-        if self.thread == threading.get_ident():
-            for probe in self.probes.values():
-                probe.reset()
-            if self.phase != OTHER:
-                self.switch(OTHER)
-
-    def blame(self, error: BaseException) -> None:
-        """Remember the innermost phase that an exception passed through."""
-        if not isinstance(error, StopIteration) and self._blamed[0] != (key := _identity(error)):
-            self._blamed = (key, self.phase)
-
-    def phase_of(self, error: BaseException) -> int:
-        key, phase = self._blamed
-        return phase if key == _identity(error) else self.phase
-
-    def lap_memory(self) -> None:
-        reading = self.meters.lap()
-        if reading is not None:
-            self.stretch.fold(reading)
-        if self.meters.others:
-            self.stretch.fold_cards(self.meters.lap_others())
+            self.log.switch(outer, line)
 
     def post(self, action: Callable[[], None]) -> None:
-        """Run `action` on the recorder's thread: now if this is it, else at the next cut."""
-        if self.thread == threading.get_ident():
+        """Run `action` on the training thread: now if this is it, else at the next tick."""
+        if self.log.thread == threading.get_ident():
             action()
         else:
             self._posted.append(action)
 
-    def attach(self, table: str, **columns: Any) -> None:
-        """Add a row to a table that has a `step` column, which is filled in once the step is known."""
-        self.post(lambda: self.stretch.rows.append((table, columns)))
+    def interrupted(self) -> None:
+        """A KeyboardInterrupt may have cut our own code short, and the user's code may carry on after it."""
+        if self.log.thread == threading.get_ident():
+            self.in_update, self.ran = False, self.ran | ENDED
+            for probe in self.probes.values():
+                probe.reset()
+            if self.log.phase != OTHER:
+                self.log.switch(OTHER)
 
-    def count(self, column: str, amount: float = 0.0) -> None:
-        """Add to the step's `gc_ms` or `compiles`. From the first call on, the column reads 0 by default."""
-        self.rows.counted.setdefault(column, 0.0)
-        if amount:
-            counts = self.stretch.counts
-            counts[column] = counts.get(column, 0.0) + amount
+    def blame(self, error: BaseException) -> None:
+        """Remember the innermost phase that an exception passed through."""
+        if not isinstance(error, StopIteration) and self._blamed[0] != (key := _identity(error)):
+            self._blamed = (key, self.log.phase)
 
-    def when_read(self, laters: Sequence[Later], callback: Callable[[Stretch], None]) -> None:
-        """Call back with the current stretch once the values have arrived. Callbacks keep their order.
+    def phase_of(self, error: BaseException) -> int:
+        key, phase = self._blamed
+        return phase if key == _identity(error) else self.log.phase
 
-        If the reader could not take one of them, as during graph capture, there is no call.
-        """
-        stretch = self.stretch
-        for later in laters:
-            if later.values == []:
-                return
-        if self.backlog.awaited or any(later.values is None for later in laters):
-            stretch.waiting += laters
-            stretch.callbacks.append(callback)
-            self.backlog.awaited += 1
-        else:
-            callback(stretch)
+    def look_ahead(self) -> StepDetector:
+        """A copy of the detector that has read all the events so far. Any thread may ask for one."""
+        with self._lock:
+            detector, events = self._detector.fork(), self._pending.peek() + self.log.events
+        # Only the training thread may ask the device.
+        detector.read(events, None if self.tracker.marks is None else [math.nan] * len(events))
+        return detector
 
-    def tick(self) -> None:
-        """Collect what the device has finished, and let the views catch up."""
-        self.link.follow_cuda()
-        self.collect()
+    @property
+    def step(self) -> int | None:
+        """The number of the step under way; None before any. It takes work, so keep it off hot paths."""
+        detector = self.look_ahead()
+        begun, counted = detector.segmenter.has_begun, detector.segmenter.is_a_step_already
+        detector.finish(clock.now())
+        return max(detector.rows.next_step - counted, self.options.first_step) if begun else None
+
+    def open_rows(self) -> dict[str, list[tuple[Any, ...]]]:
+        """The rows of `steps` and `metrics` that are not final yet, so that a kill does not lose them."""
+        if self.log.thread is None:
+            return {}
+        detector = self.look_ahead()
+        detector.finish(clock.now())
+        tables = {name: detector.rows.rank[name].columns() for name in ("steps", "metrics")}
+        return {
+            name: list(zip(*(column.tolist() for column in columns.values()), strict=True))
+            for name, columns in tables.items()
+        }
+
+    def keep_up(self) -> None:
+        """For another thread: read the log while the training thread is waiting or in a long call."""
         now = clock.now()
-        age = now - self.started
-        self.rank.state["wall_ms"] = age * 1e3
-        self.meters.publish()
-        if now >= self._next_totals:
-            # Totals are saved whole each time, so they come less often as the run grows old.
-            self._next_totals = now + max(1.0, age / 50)
-            self.write_totals()
-        for listener in self.on_tick:
-            listener()
-        self._next_tick = clock.now() + _TICK_S
-        self.overdue = self._next_tick + _PATIENCE_S
-
-    def collect(self, *, wait: bool = False) -> None:
-        try:
-            if wait:
-                self.reader.drain()
+        if now < self._next_tick + _PATIENCE_S or now < self._next_totals:
+            return
+        with self._lock:
+            if self.log.thread is None:
+                return
+            if not self.log.waits:
+                self._detector.read(self._take_events())
             else:
-                self.reader.poll()
-            self.regions.collect()
-            self.backlog.advance()
-        except Exception as error:
-            self.link.lose(error)
-
-    def write_totals(self) -> None:
-        for listener in self.on_totals:
-            listener()
+                self._pending.put(self._take_events())
+                if len(self._pending) > MAX_OPEN_LOGS:
+                    self._detector.read(self._pending.take_logs())
+            self._publish(now)
+            self._next_totals = now + _TOTALS_S
+            self._detector.rows.write_totals()
+            self.regions.write()
 
     def finish(self, *, wait: bool = True) -> None:
-        """End the last step and settle the tables. Without `wait`, the device is not touched again."""
-        self.thread = None
-        with contextlib.ExitStack() as ending:
-            ending.callback(self._close)
+        """End the last step and settle the tables. Without `wait`, the device is not waited for."""
+        if wait and self.log.thread == threading.get_ident():
+            self._run_posted()
+        self.log.thread = None
+        end = None
+        with self._lock, contextlib.ExitStack() as ending:
+            ending.callback(self.tracker.close)
+            ending.callback(self.regions.close)
             # Also after a second Ctrl-C, which on a busy device lands in one of the waits.
-            ending.callback(self._settle)
+            ending.callback(lambda: self._settle(end or clock.now()))
             try:
                 for listener in self.on_stop:
                     listener()
                 if wait:
-                    self.link.follow_cuda()
                     self._wait()
             finally:
-                self.rank.state["wall_ms"] = (clock.now() - self.started) * 1e3
-                self._end_last_stretch()
+                end = clock.now()
+                self.tracker.read_memory(for_step=not self.ran & MEMORY_READ)
+                for listener in (*self.before_boundary, *self.on_finish):
+                    listener()
             if wait:
-                self.collect(wait=True)
+                self.read_log(wait=True)
 
-    def _settle(self) -> None:
-        self.backlog.advance(give_up=True)
-        self.backlog.labeller.finish()
-        self._place_steps()
-        self.write_totals()
+    def _new_detector(self) -> StepDetector:
+        table = rows.StepRows(self.rank, self.started, self.options.first_step)
+        return StepDetector(table, self.started, calling_stack())
 
-    def _close(self) -> None:
-        self.rank.open_steps = self.rank.open_metrics = list
-        self.regions.close()
-        self.meters.close()
+    def _catch_up(self, now: float) -> None:
+        if now >= self._next_tick:
+            self._tick()
+        else:
+            self.read_log()
+
+    def _tick(self) -> None:
+        """Collect what the device has finished, and let the views catch up."""
+        self.tracker.follow_cuda()
+        self.read_log()
+        self._run_posted()
+        now = clock.now()
+        self._publish(now)
+        if now >= self._next_totals:
+            self._next_totals = now + _TOTALS_S
+            self._write_totals()
+        for listener in self.on_tick:
+            listener()
+        self._schedule_tick()
+
+    def _run_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
+
+    def _schedule_tick(self) -> None:
+        self._next_tick = clock.now() + _TICK_S
+        self.regions.overdue = self._next_tick + _PATIENCE_S
+
+    def _publish(self, now: float) -> None:
+        state = self.rank.state
+        state["wall_ms"] = (now - self.started) * 1e3
+        self.tracker.publish()
+        activity = "checkpoint" if self.log.phase == CHECKPOINT else self._detector.activity
+        if activity is None:
+            state.pop("activity", None)
+        else:
+            state["activity"] = activity
+        if (epoch := self._detector.epoch) is not None:
+            state["epoch"] = epoch
+
+    def _take_events(self) -> list[Event]:
+        events = self.log.take()
+        if self.on_events is not None:
+            self.on_events(events)
+        return events
+
+    def read_log(self, *, wait: bool = False, give_up: bool = False) -> None:
+        """Hand the detector all the events that the device has caught up with."""
+        with self._lock:
+            if not self.log.waits:
+                self._detector.read(self._take_events())
+                return
+            self._pending.put(self._take_events())
+            try:
+                if wait:
+                    self.reader.drain()
+                elif not give_up:
+                    self.reader.poll(self.tracker.latest_mark())
+                self.regions.collect()
+                ready = self._pending.take_ready(give_up=give_up)
+            except Exception as error:
+                self.tracker.lose(error)
+                ready = self._pending.take_ready(give_up=True)
+            self._detector.read(*ready)
+
+    def _write_totals(self) -> None:
+        with self._lock:
+            self._detector.rows.write_totals()
+        self.regions.write()
+        for listener in self.on_totals:
+            listener()
 
     def _wait(self) -> None:
         try:
-            if self.phase != OTHER:
-                self.switch(OTHER)
+            self.tracker.follow_cuda()
+            if self.log.phase != OTHER:
+                self.log.switch(OTHER)
             devices.synchronize_all()
         except Exception as error:
-            self.link.lose(error)
+            self.tracker.lose(error)
 
-    def _end_last_stretch(self) -> None:
-        # The mark of the final gap ends it: the last step ends with its last phase.
-        if not self.lapped:
-            self.lap_memory()
-        while self._posted:
-            self._posted.popleft()()
-        for listener in self.on_finish:
-            listener(self.stretch)
-        self.backlog.stretches.append(self.stretch)
+    def _settle(self, end: float) -> None:
+        self.read_log(give_up=True)
+        self._detector.finish(end)
+        self._publish(end)
+        self.rank.state.pop("activity", None)
+        self._write_totals()
 
-    def _place_steps(self) -> None:
-        state, rows = self.rank.state, self.rows
-        if rows.first_start_s is not None:
-            state["before_ms"] = rows.first_start_s * 1e3
-            state["after_ms"] = max(state["wall_ms"] - state["before_ms"] - rows.total_ms, 0.0)
+    def _keep_span(self, phase: int, began: float, host_ms: float, device_ms: float | None) -> None:
+        self.rank["spans"].append((PHASES[phase], "phase", "", began - self.started, host_ms, device_ms))
+        self._spans_left -= 1
+        if self._spans_left <= 0:
+            self._detector.segmenter.keep_span = None

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbtrain.capture.backlog import MOST_SPANS
-from nbtrain.capture.compiling import uncompiled, without_dynamo
+from nbtrain.capture.device_tracker import DeviceTracker
 from nbtrain.capture.durations import Durations
+from nbtrain.capture.events import DROPPED, EventLog
+from nbtrain.capture.steps.pending import Marks
+from nbtrain.capture.steps.rows import MAX_SPANS
 from nbtrain.devices import clock
 from nbtrain.devices.base import MemoryWatch
+from nbtrain.devices.torch_compat import uncompiled, without_dynamo
+from nbtrain.record.model import RankRecord
 
-if TYPE_CHECKING:
-    from nbtrain.capture.recorder import Recorder
-
-_MOST_REGIONS = 1000
-_MOST_FRESH = 256  # times that a region holds before they are folded
+_MAX_REGIONS = 1000
+_MAX_FRESH = 256  # times that a region holds before they are folded
 _OVERFLOW = "(other regions)"
 
 
@@ -43,122 +45,137 @@ class Node:
         return times.total / times.count * self.host.count if times.count else 0.0
 
 
-# The region that opened it, its node, its device mark, its memory watch, and when it began.
-_Open = tuple[object, Node, Any, "MemoryWatch | None", float]
+# A mark on the device's timeline, with the timeline that it is on.
+_Mark = tuple[Marks, Any] | None
+# The region that opened it, its node, when it began, and its mark and memory watch if it has either.
+_Open = tuple[object, Node, float, tuple[_Mark, MemoryWatch | None] | None]
 
 
-class RegionBook:
-    """Each thread has a stack of its own. Only the recorder's thread gets device times and memory."""
+def _release(mark: _Mark) -> None:
+    if mark is not None:
+        mark[0].release(mark[1])
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+
+class RegionStats:
+    """Each thread has a stack of its own. Only the training thread gets device times and memory."""
+
+    def __init__(
+        self, rank: RankRecord, log: EventLog, tracker: DeviceTracker, idle: Callable[[], None]
+    ) -> None:
+        self._rank, self._log, self._tracker, self._idle = rank, log, tracker, idle
+        self.started = 0.0
+        self.overdue = math.inf  # after this time, the end of a region calls `idle`
         self._root = Node("")
         self._nodes: list[Node] = []
-        self._own: list[_Open] = []
+        self._own: list[_Open] = [(None, self._root, 0.0, None)]
         self._foreign = threading.local()
         self._lock = threading.RLock()
-        self._unread: deque[tuple[Node, Any, Any]] = deque()
-        self._spans_left = MOST_SPANS
+        self._unread: deque[tuple[Node, Marks, Any, Any]] = deque()
+        self._spans_left = MAX_SPANS
 
     @property
     def path(self) -> str:
-        """The region that the recorder's thread is in."""
-        return self._own[-1][1].path if self._own else ""
+        """The region that the training thread is in."""
+        return self._own[-1][1].path
 
     # `enter` and `exit` take the plainest case themselves. It calls no Python, so Dynamo may stay on.
 
     @uncompiled
     def enter(self, owner: object, name: str, memory: bool) -> None:
-        recorder, stack = self._recorder, self._own
-        if recorder.thread == get_ident() and not (memory or recorder.uses_device):
-            children = (stack[-1][1] if stack else self._root).children
+        log, stack = self._log, self._own
+        if log.thread == get_ident() and not memory and log.mark is None:
+            children = stack[-1][1].children
             if name in children:
-                stack.append((owner, children[name], None, None, clock.now()))
+                stack.append((owner, children[name], clock.now(), None))
                 return
         without_dynamo(self._enter, owner, name, memory)
 
     @uncompiled
     def exit(self, owner: object) -> None:
-        recorder, stack = self._recorder, self._own
-        if recorder.thread == get_ident() and stack and not (self._spans_left > 0 or recorder.uses_device):
-            now = clock.now()
-            opener, node, start, watch, began = stack[-1]
+        now = clock.now()
+        opener, node, began, extras = self._own[-1]
+        if opener is owner and extras is None and now < self.overdue and not self._spans_left:
             fresh = node.host.fresh
-            plain = opener is owner and start is None and watch is None
-            if plain and now <= recorder.overdue and len(fresh) < _MOST_FRESH:
-                stack.pop()
+            if len(fresh) < _MAX_FRESH and self._log.thread == get_ident():
+                del self._own[-1]
                 fresh.append((now - began) * 1e3)
                 return
         without_dynamo(self._exit, owner)
 
+    def _stack(self, own: bool) -> list[_Open]:
+        return self._own if own else vars(self._foreign).setdefault("stack", [(None, self._root, 0.0, None)])
+
+    def _mark(self, own: bool) -> _Mark:
+        mark = self._log.mark() if own and self._log.mark is not None else None
+        marks = self._tracker.marks
+        return None if mark is None or mark is DROPPED or marks is None else (marks, mark)
+
     def _enter(self, owner: object, name: str, memory: bool) -> None:
-        recorder = self._recorder
-        own = recorder.thread == get_ident()
-        stack = self._own if own else vars(self._foreign).setdefault("stack", [])
-        parent = stack[-1][1] if stack else self._root
-        node = parent.children.get(name)
+        own = self._log.thread == get_ident()
+        stack = self._stack(own)
+        node = stack[-1][1].children.get(name)
         if node is None:
-            node = self._grow(parent, name)
+            node = self._grow(stack[-1][1], name)
             if own:
-                recorder.link.follow_cuda()
-        watch = recorder.meters.watch_part() if memory and own else None
-        stack.append(
-            (owner, node, recorder.link.mark() if recorder.uses_device and own else None, watch, clock.now())
-        )
+                self._tracker.follow_cuda()
+        watch = self._tracker.watch_part() if memory and own else None
+        start = self._mark(own)
+        plain = watch is None and (self._log.mark is None or not own)
+        stack.append((owner, node, clock.now(), None if plain else (start, watch)))
 
     def _exit(self, owner: object) -> None:
-        recorder = self._recorder
-        own = recorder.thread == get_ident()
-        end = recorder.link.mark() if recorder.uses_device and own else None
+        own = self._log.thread == get_ident()
+        end = self._mark(own)
         now = clock.now()
-        stack = self._own if own else vars(self._foreign).get("stack", [])
-        if stack and stack[-1][0] is owner:
-            _, node, start, watch, began = stack.pop()
-        else:
-            # Coroutines and callbacks may end out of order, or the region began before the profile.
-            index = next((i for i in reversed(range(len(stack))) if stack[i][0] is owner), None)
-            if index is None:
-                recorder.backlog.release(end)
-                return
-            _, node, start, watch, began = stack.pop(index)
+        stack = self._stack(own)
+        # Coroutines and callbacks may end out of order, or the region began before the profile.
+        index = next((i for i in reversed(range(len(stack))) if stack[i][0] is owner), None)
+        if index is None:
+            _release(end)
+            return
+        _, node, began, extras = stack.pop(index)
+        start, watch = extras or (None, None)
         ms = (now - began) * 1e3
-        fresh = node.host.fresh
-        fresh.append(ms)
-        if start is not None or end is not None:
-            self._await(node, start, end)
+        with self._lock:
+            node.host.fresh.append(ms)
+            if len(node.host.fresh) > _MAX_FRESH:
+                node.host.fold()
+        if start is not None and end is not None and start[0] is end[0]:
+            self._unread.append((node, *start, end[1]))
+        else:
+            _release(start)
+            _release(end)
         if watch is not None:
             peak = watch.close().peak_bytes
             node.peak = peak if math.isnan(node.peak) else max(node.peak, peak)
-        if self._spans_left > 0:
+        if self._spans_left:
             self._keep_span(node, began, ms, own)
-        if len(fresh) > _MOST_FRESH:
-            with self._lock:
-                node.host.fold()
-        if now > recorder.overdue and own:
-            recorder.idle()
+        if own and len(self._unread) % _MAX_FRESH == _MAX_FRESH - 1:
+            try:
+                self.collect()
+            except Exception as error:
+                self._tracker.lose(error)
+        if own and now > self.overdue:
+            self._idle()
 
     def collect(self) -> None:
         """Read the device times that are ready."""
-        backlog, unread = self._recorder.backlog, self._unread
-        timeline = backlog.timeline
-        while unread and timeline is not None:
-            node, start, end = unread[0]
-            if not (timeline.reached(end) and timeline.reached(start)):
-                return
-            node.device.add(max(timeline.between(start, end), 0.0))
+        unread = self._unread
+        while unread:
+            node, marks, start, end = unread[0]
+            if not marks.lost:
+                if not (marks.timeline.reached(end) and marks.timeline.reached(start)):
+                    return
+                node.device.add(max(marks.timeline.between(start, end), 0.0))
             unread.popleft()
-            backlog.release(start)
-            backlog.release(end)
-
-    def forget_marks(self) -> None:
-        self._unread.clear()
-        self._own[:] = [(owner, node, None, watch, began) for owner, node, _, watch, began in self._own]
+            marks.release(start)
+            marks.release(end)
 
     def close(self) -> None:
         """Give up the regions that are still open."""
-        while self._own:
-            if (watch := self._own.pop()[3]) is not None:
-                watch.close()
+        while len(self._own) > 1:
+            if (extras := self._own.pop()[3]) is not None and extras[1] is not None:
+                extras[1].close()
 
     def write(self) -> None:
         rows: list[tuple[Any, ...]] = []
@@ -176,24 +193,12 @@ class RegionBook:
                         (node.path, node.host.count, total, own, *typical, node.host.total, node.peak)
                     )
         if rows:
-            self._recorder.rank["regions"].replace(rows)
-
-    def _await(self, node: Node, start: Any, end: Any) -> None:
-        backlog = self._recorder.backlog
-        if start is None or end is None:
-            backlog.release(start)
-            backlog.release(end)
-            return
-        self._unread.append((node, start, end))
-        if len(self._unread) % 256 == 0:
-            self._recorder.collect()
+            self._rank["regions"].replace(rows)
 
     def _grow(self, parent: Node, name: str) -> Node:
         with self._lock:
-            if len(self._nodes) >= _MOST_REGIONS:
-                self._recorder.rank.note(
-                    f"There are over {_MOST_REGIONS} regions; the rest are shown as one."
-                )
+            if len(self._nodes) >= _MAX_REGIONS:
+                self._rank.note(f"There are over {_MAX_REGIONS} regions; the rest are shown as one.")
                 if parent.path.endswith(_OVERFLOW):
                     return Node(_OVERFLOW)
                 name = _OVERFLOW
@@ -203,14 +208,7 @@ class RegionBook:
             return parent.children[name]
 
     def _keep_span(self, node: Node, began: float, ms: float, own: bool) -> None:
-        recorder = self._recorder
-        self._spans_left -= 1
-        row = (
-            node.path,
-            "region",
-            "" if own else threading.current_thread().name,
-            began - recorder.started,
-            ms,
-            None,
-        )
-        recorder.post(lambda: recorder.rank["spans"].append(row))
+        thread = "" if own else threading.current_thread().name
+        with self._lock:
+            self._spans_left = max(self._spans_left - 1, 0)
+            self._rank["spans"].append((node.path, "region", thread, began - self.started, ms, None))

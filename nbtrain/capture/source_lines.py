@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
+import site
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
 Line = tuple[str, int]  # file name, line number
 NOWHERE: Line = ("", 0)
+Stack = tuple[tuple[CodeType, int], ...]  # functions and their lines, innermost first
 
-_LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, Path(__file__).parent))
-_LONGEST_CODE = 160
+_PLUMBING = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, Path(__file__).parent))
+_LIBRARIES = (
+    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    f"{site.getusersitepackages()}/",
+)
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+_MAX_CODE_LENGTH = 160
 _is_plumbing: dict[str, bool] = {}
 _labels: dict[str, str] = {}
 
@@ -25,7 +34,7 @@ def is_plumbing(filename: str) -> bool:
     known = _is_plumbing.get(filename)
     if known is None:
         known = _is_plumbing[filename] = (
-            filename.startswith(_LIBRARIES)
+            filename.startswith(_PLUMBING)
             or filename == contextlib.__file__
             or Path(filename).parent.name == "tqdm"
         )
@@ -43,9 +52,42 @@ def calling_line(skip: int = 2) -> Line:
     return NOWHERE
 
 
+def stack_from(frame: FrameType | None) -> Stack:
+    """The frames outside torch and nbtrain, up to the user's cell or script."""
+    stack = []
+    while frame is not None:
+        code = frame.f_code
+        if not is_plumbing(code.co_filename):
+            stack.append((code, frame.f_lineno or 0))
+            if code.co_name == "<module>" and is_users(code.co_filename):
+                break
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def calling_stack() -> Stack:
+    return stack_from(sys._getframe(1))
+
+
+def is_cell(filename: str) -> bool:
+    label = label_of(filename)
+    return label.startswith("cell ") or label == "an earlier cell"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    """A cell, a script, or a module that is neither installed nor generated."""
+    if is_cell(filename) or filename == "<stdin>" or filename.startswith("<python-input-"):
+        return True
+    generated = filename.startswith("<") or "torchinductor" in filename
+    installed = filename.startswith(_LIBRARIES) or not _INSTALLED.isdisjoint(Path(filename).parts)
+    return not (generated or installed or is_plumbing(filename))
+
+
 def remember_labels(labels: Mapping[str, str]) -> None:
     """Give files their labels, for cells that this process's shell did not run."""
     _labels.update(labels)
+    is_users.cache_clear()
 
 
 def label_of(filename: str) -> str:
@@ -79,7 +121,7 @@ def _label_from_history(shell: object, filename: str) -> str:
 
 
 def code_of(line: Line) -> str:
-    return linecache.getline(*line).strip()[:_LONGEST_CODE]
+    return linecache.getline(*line).strip()[:_MAX_CODE_LENGTH]
 
 
 def describe(line: Line) -> str:

@@ -42,8 +42,9 @@ class Telemetry:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="nbtrain-telemetry", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=self._run, name="nbtrain-telemetry", daemon=True)
+        thread.start()
+        self._thread = thread
 
     def follow(self, device: Device) -> None:
         """Sample this card from now on. Call it again once CUDA has started: until then it is unknown."""
@@ -55,10 +56,10 @@ class Telemetry:
     def stop(self) -> None:
         """Take a last sample, so that even a short run has one, and end the thread."""
         thread, self._thread = self._thread, None
-        if thread is None:
-            return
         self._stopping = True
         self._wake.set()
+        if thread is None:  # a Ctrl-C cut `start` short
+            return
         thread.join(_STOP_TIMEOUT_S)
         if fault := "the driver did not answer" if thread.is_alive() else self._fault:
             self._rank.note(f"System telemetry stopped early: {fault}.", warn=True)

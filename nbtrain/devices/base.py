@@ -47,7 +47,7 @@ class MemoryWatch(Protocol):
         """The reading over the watch's whole life. The last watch to close leaves nothing open or patched."""
 
 
-class Later(Protocol):
+class PendingValue(Protocol):
     """A tensor's values at the moment that they were asked for, flattened. None until they have arrived.
 
     Empty where they cannot be had: during graph capture, or when the reader's buffer is full.
@@ -59,11 +59,17 @@ class Later(Protocol):
 class Reader(Protocol):
     """Brings small tensors from any device to the host in batches, without waiting for a device."""
 
-    def read(self, tensor: torch.Tensor) -> Later:
+    def read(self, tensor: torch.Tensor) -> PendingValue:
         """Keep the tensor's present values, but not the tensor or its graph. Ready at once on the CPU."""
 
-    def poll(self) -> None:
-        """Start copying what has been asked for, and fill in what has arrived."""
+    def hold(self, tensor: torch.Tensor) -> PendingValue:
+        """As `read`, for a tensor that nobody will change. It travels with the others at the next `send`."""
+
+    def send(self) -> None:
+        """Start one copy of all that is held."""
+
+    def poll(self, mark: Any = None) -> None:
+        """Send, and fill in what has arrived. A `mark` that was just recorded saves recording another."""
 
     def drain(self) -> None:
         """Wait, and fill in everything."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ RING_BYTES = 1 << 20
 _ALIGNMENT = 16
 _HELD_SECONDS = 1.0
 _HELD_TENSORS = 4096
+_MAX_UNSENT = 64
 
 
-class _Later:
+class _Pending:
     __slots__ = ("values",)
 
     def __init__(self, values: list[float] | None = None) -> None:
@@ -31,11 +33,19 @@ def _floats(tensor: torch.Tensor) -> list[float]:
     return values if tensor.is_floating_point() else [float(value) for value in values]
 
 
+def _hand_out(values: list[float], parts: list[tuple[_Pending, int]]) -> None:
+    at = 0
+    for pending, length in parts:
+        pending.values = values[at : at + length]
+        at += length
+
+
 @dataclass
 class _Batch:
     """Copies that are waited for together: an event on each stream that carried one."""
 
-    copies: list[tuple[_Later, torch.Tensor]] = field(default_factory=list)
+    # A slot of the ring, and the values that lie in it, each with its length.
+    copies: list[tuple[torch.Tensor, list[tuple[_Pending, int]]]] = field(default_factory=list)
     streams: dict[tuple[int, int], torch.cuda.Stream] = field(default_factory=dict)
     events: list[torch.cuda.Event] = field(default_factory=list)
     size: int = 0
@@ -55,28 +65,60 @@ class _PinnedRing:
         self._head = self._used = 0
         self._filling = _Batch()
         self._sent: deque[_Batch] = deque()
+        self._unsent: list[tuple[_Pending, torch.Tensor]] = []
+        self._unsent_stream: Any = None
 
-    def read(self, tensor: torch.Tensor) -> _Later:
+    def read(self, tensor: torch.Tensor) -> _Pending:
+        pending = _Pending()
+        self._copy(tensor, [(pending, len(tensor))], torch.cuda.current_stream(tensor.device.index))
+        return pending
+
+    def hold(self, tensor: torch.Tensor) -> _Pending:
+        stream, unsent = torch.cuda.current_stream(tensor.device.index), self._unsent
+        if unsent and (stream != self._unsent_stream or len(unsent) >= _MAX_UNSENT):
+            self.send()
+        pending, self._unsent_stream = _Pending(), stream
+        self._unsent.append((pending, tensor))
+        return pending
+
+    @property
+    def holds(self) -> bool:
+        return bool(self._unsent)
+
+    def send(self) -> None:
+        unsent, self._unsent, stream = self._unsent, [], self._unsent_stream
+        if unsent:
+            # On the stream that made them, or the copy might overtake their kernels.
+            moved = stream != torch.cuda.current_stream(stream.device_index)
+            with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
+                joined = unsent[0][1] if len(unsent) == 1 else torch.cat([tensor for _, tensor in unsent])
+                self._copy(joined, [(pending, len(tensor)) for pending, tensor in unsent], stream)
+
+    def _copy(self, tensor: torch.Tensor, parts: list[tuple[_Pending, int]], stream: Any) -> None:
         size = tensor.numel() * tensor.element_size()
         start = self._claim(size)
         if start is None:
             self.poll()
-            if (start := self._claim(size)) is None:
-                return _Later([])
+            start = self._claim(size)
+        if start is None:
+            for pending, _ in parts:
+                pending.values = []
+            return
         slot = self._buffer[start : start + size].view(tensor.dtype)
         slot.copy_(tensor, non_blocking=True)
-        stream = torch.cuda.current_stream(tensor.device.index)
-        later = _Later()
         self._filling.streams[stream.device_index, stream.stream_id] = stream
-        self._filling.copies.append((later, slot))
-        return later
+        self._filling.copies.append((slot, parts))
 
-    def poll(self, *, wait: bool = False) -> None:
+    def poll(self, *, wait: bool = False, mark: Any = None) -> None:
         if self._filling.copies:
             batch, self._filling = self._filling, _Batch()
             for stream in batch.streams.values():
-                event = torch.cuda.Event()
-                event.record(stream)
+                # A mark is recorded again only after it was reached, so it never says "done" too early.
+                if mark is not None and stream == torch.cuda.current_stream(mark.device.index):
+                    event = mark
+                else:
+                    event = torch.cuda.Event()
+                    event.record(stream)
                 batch.events.append(event)
             self._sent.append(batch)
         while self._sent:
@@ -87,8 +129,8 @@ class _PinnedRing:
                         return
                     event.synchronize()
             self._sent.popleft()
-            for later, slot in batch.copies:
-                later.values = _floats(slot)
+            for slot, parts in batch.copies:
+                _hand_out(_floats(slot), parts)
             self._used -= batch.size
 
     def _claim(self, size: int) -> int | None:
@@ -110,38 +152,49 @@ class _Reader:
         self._lock = threading.RLock()
         self._ring: _PinnedRing | None = None
         # MPS has no safe way to ask whether a copy is done, so its tensors are fetched about once a second.
-        self._held: list[tuple[_Later, torch.Tensor]] = []
+        self._held: list[tuple[_Pending, torch.Tensor]] = []
         self._held_since = 0.0
 
-    def read(self, tensor: torch.Tensor) -> _Later:
+    def hold(self, tensor: torch.Tensor) -> _Pending:
+        return self.read(tensor, hold=True)
+
+    def send(self) -> None:
+        if self._ring is not None and not capturing():
+            with self._lock:
+                self._ring.send()
+
+    def read(self, tensor: torch.Tensor, hold: bool = False) -> _Pending:
         if type(tensor) is not torch.Tensor:
             tensor = _local(tensor)
         if tensor.is_cpu:
             if tensor.dim() == 0:
-                return _Later([float(tensor.item())])
-            return _Later(_floats(tensor.reshape(-1)))
+                return _Pending([float(tensor.item())])
+            return _Pending(_floats(tensor.reshape(-1)))
         # A tensor made during capture has no values yet, and a copy would become part of the graph.
         if tensor.is_meta or not tensor.numel() or capturing():
-            return _Later([])
+            return _Pending([])
         flat = tensor.detach().reshape(-1)
         with self._lock:
             if tensor.is_cuda:
                 self._ring = self._ring or _PinnedRing()
-                return self._ring.read(flat)
+                return self._ring.hold(flat) if hold else self._ring.read(flat)
             if not self._held:
                 self._held_since = clock.now()
-            later = _Later()
-            self._held.append((later, flat.clone()))
+            pending = _Pending()
+            self._held.append((pending, flat.clone()))
             if len(self._held) >= _HELD_TENSORS:
                 self._fetch_held()
-            return later
+            return pending
 
-    def poll(self) -> None:
+    def poll(self, mark: Any = None) -> None:
         if self._ring is None and not self._held:
             return
         with self._lock:
             if self._ring is not None and not capturing():
-                self._ring.poll()
+                if self._ring.holds:
+                    self._ring.send()
+                    mark = None  # it is older than that copy
+                self._ring.poll(mark=mark)
             if self._held and clock.now() - self._held_since >= _HELD_SECONDS:
                 self._fetch_held()
 
@@ -150,20 +203,18 @@ class _Reader:
             if self._ring is not None and not capturing():
                 # Dropped even after a CUDA error: a forked worker must not be the one to free pinned memory.
                 ring, self._ring = self._ring, None
+                ring.send()
                 ring.poll(wait=True)
             self._fetch_held()
 
     def _fetch_held(self) -> None:
         held, self._held = self._held, []
-        groups: dict[Any, list[tuple[_Later, torch.Tensor]]] = {}
-        for later, tensor in held:
-            groups.setdefault((tensor.device, tensor.dtype), []).append((later, tensor))
+        groups: dict[Any, list[tuple[_Pending, torch.Tensor]]] = {}
+        for pending, tensor in held:
+            groups.setdefault((tensor.device, tensor.dtype), []).append((pending, tensor))
         for group in groups.values():
             values = _floats(torch.cat([tensor for _, tensor in group]).cpu())
-            at = 0
-            for later, tensor in group:
-                later.values = values[at : at + len(tensor)]
-                at += len(tensor)
+            _hand_out(values, [(pending, len(tensor)) for pending, tensor in group])
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

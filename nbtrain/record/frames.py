@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtrain.errors import ArgumentError
 from nbtrain.record.model import RankRecord, Record
-from nbtrain.record.schema import HOST_COLUMNS, LATER_COLUMNS, OVERRIDABLE, STEPS, TABLES
+from nbtrain.record.schema import HOST_COLUMNS, LATER_COLUMNS, MAX_LOGGED_COLUMNS, OVERRIDABLE, STEPS, TABLES
 from nbtrain.record.shards import join_norms
 from nbtrain.record.table import Arrays
 
@@ -65,7 +65,7 @@ def _logged(ranks: list[RankRecord], steps: list[NDArray[Any]]) -> Arrays:
         order = np.argsort(codes, kind="stable")
         bounds = np.searchsorted(codes[order], np.arange(len(names) + 1))
         for name, start, end in zip(names, bounds, bounds[1:], strict=False):
-            if name not in OVERRIDABLE:
+            if name not in OVERRIDABLE and (name in means or len(means) < MAX_LOGGED_COLUMNS):
                 rows = order[start:end]
                 if name not in means:
                     means[name] = np.full(total, np.nan)

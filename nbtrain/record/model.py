@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.errors import NbtrainWarning
+from nbtrain.errors import warn_only
 from nbtrain.record.redaction import RedactedDict
 from nbtrain.record.schema import TABLES
 from nbtrain.record.secrets import redact_text
 from nbtrain.record.state import Meta, RankState, Status
 from nbtrain.record.table import Table
+
+# Gives the rows of each table that are not final yet, so that a kill does not lose them.
+OpenRows = Callable[[], dict[str, list[tuple[Any, ...]]]]
 
 # When ranks disagree, the run takes the first of these that any rank has.
 _PRECEDENCE: tuple[Status, ...] = ("failed", "interrupted", "running", "incomplete", "finished")
@@ -41,14 +43,9 @@ class RankRecord(_Redacting):
     rank: int = 0
     state: RankState = field(default_factory=RankState)
     tables: dict[str, Table] = field(default_factory=_empty_tables)
-    # While recording: rows of `steps` that are not final yet, so that a kill does not lose them.
-    # Any thread may call it.
-    open_steps: Callable[[], list[tuple[Any, ...]]] = list
-    # Likewise, the rows of `metrics` that those steps logged.
-    open_metrics: Callable[[], list[tuple[Any, ...]]] = list
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
+        super().__setstate__({name: attributes[name] for name in ("rank", "state", "tables")})
         # A pickle from an earlier release lacks the tables and columns that were added since.
         pickled, self.tables = self.tables, _empty_tables()
         for name in pickled.keys() & self.tables.keys():
@@ -63,7 +60,7 @@ class RankRecord(_Redacting):
         if message not in notes:
             notes.append(message)
             if warn:
-                warnings.warn(f"nbtrain: {message}", NbtrainWarning, stacklevel=2)
+                warn_only(f"nbtrain: {message}")
 
 
 @dataclass(eq=False)

@@ -24,6 +24,9 @@ RESERVED_NAMES = frozenset(
     }
 )
 
+# `run.steps` has a column for so many logged names. A name for each step would make its size quadratic.
+MAX_LOGGED_COLUMNS = 1000
+
 # Logging one of these replaces what was captured for the step.
 OVERRIDABLE = ("loss", "grad_norm", "lr", "samples")
 

@@ -24,7 +24,7 @@ from nbtrain.record.folder import (
     find_launch,
     header_bytes,
 )
-from nbtrain.record.model import RankRecord, Record
+from nbtrain.record.model import OpenRows, RankRecord, Record
 from nbtrain.record.state import ErrorInfo, Status
 from nbtrain.record.table import Delta
 
@@ -43,10 +43,10 @@ class _Snapshot:
 class _RankFolder:
     """One rank's files. Creating it claims the folder."""
 
-    def __init__(self, record: Record, rank: RankRecord, launch: Launch) -> None:
+    def __init__(self, record: Record, rank: RankRecord, launch: Launch, open_rows: OpenRows) -> None:
         from nbtrain.record.stream import SUFFIX, StreamWriter
 
-        self._record, self._rank = record, rank
+        self._record, self._rank, self._open_rows = record, rank, open_rows
         self.path = launch.rank_folder(rank.rank)
         self._streams = {
             name: StreamWriter(self.path / f"{name}{SUFFIX}", table.schema)
@@ -63,8 +63,7 @@ class _RankFolder:
         # Open steps first: one that becomes final meanwhile is then in both places, not in neither.
         open_rows = {}
         with suppress(Exception):
-            open_rows["steps"] = self._rank.open_steps()
-            open_rows["metrics"] = self._rank.open_metrics()[-MAX_OPEN_ROWS:]
+            open_rows = {name: held[-MAX_OPEN_ROWS:] for name, held in self._open_rows().items()}
         streams = self._streams if rows else {}
         deltas = {name: self._rank[name].since(stream.cursor) for name, stream in streams.items()}
         return _Snapshot(dict(self._rank.state), open_rows, deltas)
@@ -101,8 +100,8 @@ class Writer:
     Call `close` once the rank's tables and status are final.
     """
 
-    def __init__(self, record: Record, rank: RankRecord, launch: Launch) -> None:
-        self._record, self._rank, self._launch = record, rank, launch
+    def __init__(self, record: Record, rank: RankRecord, launch: Launch, open_rows: OpenRows = dict) -> None:
+        self._record, self._rank, self._launch, self._open_rows = record, rank, launch, open_rows
         self._folder: _RankFolder | None = None
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -112,7 +111,7 @@ class Writer:
     def start(self) -> None:
         try:
             ensure_header(self._launch)
-            self._folder = _RankFolder(self._record, self._rank, self._launch)
+            self._folder = _RankFolder(self._record, self._rank, self._launch, self._open_rows)
             self._record.path = self._launch.path
             self._folder.write(self._folder.snapshot(rows=False))
             thread = threading.Thread(target=self._keep_writing, name="nbtrain-writer", daemon=True)
@@ -167,14 +166,14 @@ class Writer:
         self._rank.note(message, warn=True)
 
 
-def save_record(record: Record, path: PathLike) -> Path:
+def save_record(record: Record, path: PathLike, open_rows: OpenRows = dict) -> Path:
     """Make a new or empty folder a run's. A run that is still going is saved as incomplete."""
     launch = Launch(as_path(path))
     try:
         _claim(launch.path, record)
         try:
             for rank in record.ranks:
-                folder = _RankFolder(record, rank, launch)
+                folder = _RankFolder(record, rank, launch, open_rows)
                 # Should this process die half-way, the folder then loads as incomplete.
                 folder.write(folder.snapshot(rows=False))
                 folder.write(folder.snapshot(), final=True)

@@ -13,7 +13,7 @@ import psutil
 from nbtrain.errors import NbtrainWarning
 from nbtrain.record.files import PathLike
 from nbtrain.record.folder import Launch, new_launch
-from nbtrain.record.model import RankRecord, Record
+from nbtrain.record.model import OpenRows, RankRecord, Record
 
 # What the ranks of one launch have in common, and another launch mostly has not.
 _LAUNCH_VARIABLES = (
@@ -45,10 +45,10 @@ def launch_for(save: PathLike | Launch, rank: int, world_size: int) -> Launch:
 
 
 @contextlib.contextmanager
-def saving(record: Record, rank: RankRecord, launch: Launch) -> Iterator[None]:
+def saving(record: Record, rank: RankRecord, launch: Launch, open_rows: OpenRows) -> Iterator[None]:
     from nbtrain.record.writer import Writer
 
-    writer = Writer(record, rank, launch)
+    writer = Writer(record, rank, launch, open_rows)
     try:
         writer.start()
         yield

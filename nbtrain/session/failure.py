@@ -9,11 +9,16 @@ from nbtrain.capture.recorder import Recorder
 from nbtrain.record.schema import PHASES
 from nbtrain.record.state import ErrorInfo, Status
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
 
 def status_after(error: BaseException | None) -> Status:
-    if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
+    # A generator that holds a profile is closed when the loop over it is left.
+    if (
+        error is None
+        or isinstance(error, GeneratorExit)
+        or (isinstance(error, SystemExit) and error.code in (0, None))
+    ):
         return "finished"
     # Interrupting a cell that awaits cancels its task.
     cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", KeyboardInterrupt)
@@ -25,8 +30,8 @@ def describe_failure(recorder: Recorder, error: BaseException) -> ErrorInfo:
     info = ErrorInfo(type=type(error).__name__)
     with contextlib.suppress(Exception):
         info["phase"] = PHASES[recorder.phase_of(error)]
-        info["step"] = recorder.step if recorder.boundaries.has_begun else None
-        info["message"] = str(error)[:_LONGEST_MESSAGE]
+        info["step"] = recorder.step
+        info["message"] = str(error)[:_MAX_MESSAGE_LENGTH]
         from nbtrain.memory.holding import is_out_of_memory, largest_holders
 
         if is_out_of_memory(error):

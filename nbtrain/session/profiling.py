@@ -14,9 +14,10 @@ import torch
 
 from nbtrain import devices
 from nbtrain.capture import active
-from nbtrain.capture.meters import MemoryOption
+from nbtrain.capture.device_tracker import MemoryOption
 from nbtrain.capture.probes import registry
 from nbtrain.capture.recorder import Options, Recorder
+from nbtrain.capture.stack_sampler import StackSampler
 from nbtrain.capture.system_monitor import Telemetry
 from nbtrain.devices.environment import environment, redact
 from nbtrain.distributed import ranks
@@ -158,7 +159,7 @@ class _Session:
             if save is not None:
                 launch = destinations.launch_for(save, rank.rank, record.meta["world_size"])
                 parts.enter_context(before_sigterm(self._terminate))
-                parts.enter_context(destinations.saving(record, rank, launch))
+                parts.enter_context(destinations.saving(record, rank, launch, recorder.open_rows))
             # Even with nothing to show, the view drives the dashboards that `run.show()` hands out.
             self._view = open_view(record, live, report=report)
             recorder.on_tick.append(self._refresh)
@@ -188,9 +189,10 @@ class _Session:
     def _recording(self) -> Iterator[None]:
         recorder, rank = self._recorder, self._rank
         with contextlib.ExitStack() as stack:
-            stack.callback(recorder.meters.close)
+            stack.callback(recorder.tracker.close)
             telemetry = Telemetry(rank, recorder.started)
-            recorder.on_device.append(lambda: telemetry.follow(recorder.meters.device))
+            sampler = StackSampler(recorder)
+            recorder.tracker.on_move.append(lambda: telemetry.follow(recorder.tracker.device))
             stack.callback(telemetry.stop)
             telemetry.start()
             stack.callback(active.discard, recorder)
@@ -198,7 +200,9 @@ class _Session:
             rank.state["started"] = time.time()
             recorder.start()
             telemetry.started = recorder.started
-            telemetry.follow(recorder.meters.device)
+            telemetry.follow(recorder.tracker.device)
+            stack.callback(sampler.stop)
+            sampler.start()
             try:
                 yield
             finally:

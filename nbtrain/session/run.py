@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -166,7 +167,10 @@ class Run:
         """Save to a new or empty folder, which `nbtrain.load` opens."""
         from nbtrain.record.writer import save_record
 
-        saved = save_record(self._record, path)
+        # Nothing is recording if `active` was never imported, and importing it would import torch.
+        recorders = getattr(sys.modules.get("nbtrain.capture.active"), "recorders", ())
+        live = (each.open_rows for each in recorders if each.rank in self._record.ranks)
+        saved = save_record(self._record, path, next(live, dict))
         self._record.path = self._record.path or saved
         return saved
 

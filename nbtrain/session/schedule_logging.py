@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from nbtrain.capture import active
 from nbtrain.capture.api.logs import log
-from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.events import Kind
+from nbtrain.capture.recorder import UPDATED, Recorder
 from nbtrain.record.model import RankRecord
 
 # Given a schedule's step, its curve from there on.
@@ -36,33 +37,41 @@ _alignments: WeakKeyDictionary[RankRecord, dict[str, _Alignment]] = WeakKeyDicti
 
 def log_schedule(name: str, value: float, step: float | None, plan: Plan) -> None:
     """`step` is None for a schedule that counts epochs, whose future in steps is unknown."""
-    recorders = [recorder for recorder in active.recorders if recorder.thread == get_ident()]
+    recorders = [recorder for recorder in active.recorders if recorder.log.thread == get_ident()]
     early = [] if step is None else [_align(recorder, name, step, plan) for recorder in recorders]
     if early and all(early):
         # At the top of a loop, `log` would give the value to the step just taken.
         for recorder in recorders:
-            recorder.boundaries.ahead.append((name, value))
+            recorder.log.add(Kind.LOG_NEXT, (name, value))
     else:
         log({name: value})
 
 
+def _step_of(recorder: Recorder) -> int:
+    return recorder.step or recorder.options.first_step
+
+
 def _align(recorder: Recorder, name: str, step: float, plan: Plan) -> bool:
     """Store the planned curve, or drop it if the step numbers drift. True if `step` has not begun yet."""
-    boundaries = recorder.boundaries
+    # The step's update is done, and only the next phase will show that another step has begun.
+    between_steps = bool(recorder.ran & UPDATED) and not recorder.items
     known = _alignments.setdefault(recorder.rank, {})
     if name not in known:
-        offset = recorder.step - round(step)
-        known[name] = _Alignment(offset, not boundaries.between_steps, step, boundaries.updates)
+        offset = _step_of(recorder) - round(step)
+        known[name] = _Alignment(offset, not between_steps, step, recorder.updates)
         if curve := plan(max(-offset, 0)):
             _set_plan(recorder.rank, name, [[at + offset for at in curve[0]], curve[1]])
     alignment = known[name]
     alignment.calls += 1
     # Check for drift on calls 1, 2, 4, 8, ..., because finding the run's step is costly.
-    if alignment.calls.bit_count() == 1 and abs(step + alignment.offset - recorder.step) > MAX_DRIFT_STEPS:
+    if (
+        alignment.calls.bit_count() == 1
+        and abs(step + alignment.offset - _step_of(recorder)) > MAX_DRIFT_STEPS
+    ):
         _set_plan(recorder.rank, name, None)
     if step != alignment.step:
-        alignment.step, alignment.updates = step, boundaries.updates
-    return alignment.leads and boundaries.between_steps and alignment.updates == boundaries.updates
+        alignment.step, alignment.updates = step, recorder.updates
+    return alignment.leads and between_steps and alignment.updates == recorder.updates
 
 
 def _set_plan(rank: RankRecord, name: str, plan: list[list[float]] | None) -> None:

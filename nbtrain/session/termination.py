@@ -8,6 +8,20 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+# What each open profile saves, outermost first, with the process that it belongs to.
+_savers: list[tuple[int, Callable[[], None]]] = []
+
+
+def _save_and_die(number: int, frame: object) -> None:
+    try:
+        with contextlib.ExitStack() as saving:
+            for pid, save in list(_savers):
+                if pid == os.getpid():  # a forked worker inherits the handler
+                    saving.callback(save)
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
 
 @contextlib.contextmanager
 def before_sigterm(save: Callable[[], None]) -> Iterator[None]:
@@ -15,26 +29,21 @@ def before_sigterm(save: Callable[[], None]) -> Iterator[None]:
 
     A program that handles SIGTERM itself keeps its handler, and the profile ends when its block does.
     """
-    previous = signal.getsignal(signal.SIGTERM)
-    ours = previous is signal.SIG_DFL or getattr(previous, "__module__", None) == __name__
-    if not ours or threading.current_thread() is not threading.main_thread():
+    if not _may_replace(signal.SIG_DFL, _save_and_die):
         yield
         return
-    pid = os.getpid()
-
-    def handler(number: int, frame: object) -> None:
-        try:
-            if os.getpid() == pid:  # a forked worker inherits the handler
-                save()
-        finally:
-            if callable(previous):  # an enclosing profile's
-                previous(number, None)
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
-
-    signal.signal(signal.SIGTERM, handler)
+    entry = os.getpid(), save
+    _savers.append(entry)
+    signal.signal(signal.SIGTERM, _save_and_die)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is handler:
-            signal.signal(signal.SIGTERM, previous)
+        _savers.remove(entry)
+        # Only the main thread can take the handler off. With nothing to save, it does what the default does.
+        if not _savers and _may_replace(_save_and_die):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _may_replace(*handlers: object) -> bool:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    return on_main_thread and signal.getsignal(signal.SIGTERM) in handlers

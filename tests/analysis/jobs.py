@@ -142,9 +142,9 @@ def profiled_and_not():
 
     outer = nbtrain.capture.active.recorders[0]
     ddp()  # so that the job's own profile has made its patches
-    thread, outer.thread = outer.thread, None
+    thread, outer.log.thread = outer.log.thread, None
     plain, before = ddp(batch_norm=True), patchable()
-    outer.thread = thread
+    outer.log.thread = thread
     with nbtrain.profile(live=False, report=False):
         measured = ddp(batch_norm=True)
     return plain, measured, patchable() == before

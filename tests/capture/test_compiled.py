@@ -138,7 +138,7 @@ def test_a_whole_compiled_step_gains_no_graph(graphs):
 
 @pytest.mark.parametrize("spans", [0, 1000])
 def test_dynamo_is_offered_no_frame_of_a_region(graphs, monkeypatch, spans):
-    monkeypatch.setattr("nbtrain.capture.region_stats.MOST_SPANS", spans)
+    monkeypatch.setattr("nbtrain.capture.region_stats.MAX_SPANS", spans)
     frames = torch._dynamo.utils.counters["frames"]
 
     def offered(around):

@@ -44,7 +44,7 @@ def test_totals_stay_exact_over_many_calls(ticking):
 
 
 def test_regions_may_end_out_of_order_also_once_traces_are_full(ticking, monkeypatch):
-    monkeypatch.setattr("nbtrain.capture.region_stats.MOST_SPANS", 2)
+    monkeypatch.setattr("nbtrain.capture.region_stats.MAX_SPANS", 2)
     first, second = nbtrain.region("first"), nbtrain.region("second")
     with quiet() as run:
         for _ in range(3):

@@ -18,7 +18,8 @@ class Saving:
         self.record = Record({"name": "by hand"}, [self.rank])
         self.launch = launch or new_launch(parent)
         self.folder = self.launch.rank_folder(rank)
-        self.writer = Writer(self.record, self.rank, self.launch)
+        self.open_steps = []
+        self.writer = Writer(self.record, self.rank, self.launch, lambda: {"steps": self.open_steps})
         self.writer.start()
 
     def step(self, count=1):

@@ -103,7 +103,7 @@ def test_a_writer_elsewhere_is_judged_by_its_heartbeat(tmp_path, saving, heartbe
 
 def test_a_writer_given_up_too_early_comes_back(tmp_path, saving, monkeypatch):
     run = saving().step(2)
-    run.rank.open_steps = lambda: [run.rank["steps"].row({"step": step, "loss": None}) for step in (1, 2, 3)]
+    run.open_steps = [run.rank["steps"].row({"step": step, "loss": None}) for step in (1, 2, 3)]
     run.flush().edit_state(writer=ELSEWHERE, heartbeat=1.0)
     follower = Follower(tmp_path)
     assert (follower.record.status, steps_of(follower.record)) == ("incomplete", [0, 1, 2, 3])

@@ -98,8 +98,8 @@ def test_a_failed_save_leaves_the_folder_free_for_another_try(tmp_path, monkeypa
 
 def test_a_run_saved_while_it_goes_is_incomplete(tmp_path):
     record = make_record(2, state={"status": "running"})
-    record.ranks[0].open_steps = lambda: [record.ranks[0]["steps"].row({"step": 2})]
-    loaded = read_record(save_record(record, tmp_path))
+    open_rows = {"steps": [record.ranks[0]["steps"].row({"step": 2})]}
+    loaded = read_record(save_record(record, tmp_path, lambda: open_rows))
     assert (loaded.status, steps_of(loaded), record.status) == ("incomplete", [0, 1, 2], "running")
 
 
@@ -206,7 +206,7 @@ def test_the_launchers_word_overrides_the_ranks(saving):
     run = saving().step(2)
     run.rank.state["error"] = {"type": "ValueError", "step": 2}
     run.record.meta["notes"] = ["from the rank"]
-    run.rank.open_steps = lambda: [run.rank["steps"].row({"step": 2})]
+    run.open_steps = [run.rank["steps"].row({"step": 2})]
     run.flush()
     describe_launch(run.launch, {"name": "job", "world_size": 2, "notes": ["from the launcher"]})
     mark_rank(run.launch, 0, "failed", {"type": "SIGSEGV"})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbtrain import selftest
-from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.events import EventLog
 from nbtrain.devices import cuda, cuda_allocator, peaks, reader
 from nbtrain.selftest import checks, runner
 
@@ -55,7 +55,8 @@ def wrong_values(patch, card):
 
 
 def waiting_reader(patch, card):
-    patch.setattr(reader._PinnedRing, "read", lambda self, tensor: reader._Later(tensor.tolist()))
+    for name in ("read", "hold"):
+        patch.setattr(reader._PinnedRing, name, lambda self, tensor: reader._Pending(tensor.tolist()))
 
 
 def blind_to_capture(patch, card):
@@ -63,8 +64,8 @@ def blind_to_capture(patch, card):
 
 
 def slow_probe(patch, card):
-    switch = Recorder.switch
-    patch.setattr(Recorder, "switch", lambda *args: card.host(1) or switch(*args))
+    switch = EventLog.switch
+    patch.setattr(EventLog, "switch", lambda *args, **kwargs: card.host(1) or switch(*args, **kwargs))
 
 
 @pytest.mark.filterwarnings("ignore::nbtrain.errors.NbtrainWarning")

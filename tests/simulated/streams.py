@@ -68,6 +68,10 @@ class Event:
         card.enqueue(stream, 0)
         self.at = stream.free_at
 
+    @property
+    def device(self):
+        return None if self.index is None else torch.device("cuda", self.index)
+
     def query(self):
         self.card.forbid_in_capture("Event.query")
         return self.at is None or self.at <= self.card.now_ms

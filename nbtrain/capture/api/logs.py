@@ -8,12 +8,12 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.events import Kind, untimed
+from nbtrain.devices.torch_compat import has_one_value, set_dynamo, uncompiled
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.schema import RESERVED_NAMES
 
@@ -32,7 +32,7 @@ def _checked(name: Any, value: Any) -> float | Tensor | None:
     if isinstance(value, Tensor | np.ndarray):
         real = not value.is_complex() if isinstance(value, Tensor) else value.dtype.kind in "biuf"
         if real and all(size == 1 for size in value.shape):
-            if isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
+            if isinstance(value, Tensor) and not has_one_value(value):
                 return None
             return float(value.item()) if isinstance(value, np.ndarray) or value.is_cpu else value
         raise ArgumentError(
@@ -45,22 +45,20 @@ def _checked(name: Any, value: Any) -> float | Tensor | None:
     raise ArgumentTypeError(f"cannot log {name!r}: {value!r:.60} is not a number{advice}")
 
 
-def _log_tensor(recorder: Recorder, name: str, tensor: Tensor) -> None:
-    later = recorder.reader.read(tensor)
-    recorder.when_read([later], lambda stretch: stretch.logs.append((name, (later.values or [])[0])))
-
-
 def _log(recorder: Recorder, name: str, value: float | Tensor | None) -> None:
     if value is None:
         recorder.rank.note(f"{name!r} was logged inside a torch.func transform, where it cannot be read.")
-    elif isinstance(value, Tensor):
-        # Another thread's tensor waits for the recorder's, and must keep its value until then.
-        kept = value if recorder.thread == get_ident() else value.detach().clone()
-        recorder.post(lambda: _log_tensor(recorder, name, kept))
-    elif recorder.thread == get_ident():
-        recorder.stretch.logs.append((name, value))
+    elif not isinstance(value, Tensor):
+        recorder.log.add(Kind.LOG, (name, value))
+    elif recorder.log.thread == get_ident():
+        read = recorder.reader.read(value)
+        recorder.log.when_read(
+            [read], lambda: [untimed(Kind.LOG, (name, each)) for each in read.values or ()]
+        )
     else:
-        recorder.post(lambda: recorder.stretch.logs.append((name, value)))
+        # Only the training thread may use the device, and the tensor must keep its value until then.
+        kept = value.detach().clone()
+        recorder.post(lambda: _log(recorder, name, kept))
 
 
 @uncompiled
@@ -84,7 +82,7 @@ def log(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         for recorder in active.recorders:
             for name, value in checked:
                 _log(recorder, name, value)
-            if recorder.thread == get_ident():
+            if recorder.log.thread == get_ident():
                 recorder.idle()
     finally:
         set_dynamo(dynamo)

@@ -22,20 +22,20 @@ from nbtrain.capture import active
 from nbtrain.capture.api import media_formats
 from nbtrain.capture.api.media_budget import MediaBudget
 from nbtrain.capture.api.media_formats import Encoded
-from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.capture.events import Event, Kind, untimed
+from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.model import RankRecord
 
 if TYPE_CHECKING:
     from nbtrain.capture.recorder import Recorder
-    from nbtrain.capture.stretch import Stretch
 
 Data = Tensor | NDArray[Any]
 Encoder = Callable[[list[NDArray[Any]]], Encoded]
 
 _budgets: WeakKeyDictionary[RankRecord, MediaBudget] = WeakKeyDictionary()
 # Past this many notes, media that do not fit are no longer named one by one.
-_MOST_NOTES = 8
+_MAX_NOTES = 8
 
 
 @uncompiled
@@ -68,7 +68,7 @@ def log_image(name: str, image: Any, *, layout: str | None = None) -> None:
     with _own_work(name):
         parts, layouts = [], []
         # One more than is kept, so that the encoder sees that there were more.
-        most = media_formats.MOST_IMAGES + 1
+        most = media_formats.MAX_IMAGES + 1
         for item in image[:most] if _is_list_of_images(image) else [image]:
             pixels = _pixels(item)
             part = _numbers(name, "image", item if pixels is None else pixels)
@@ -101,7 +101,7 @@ def log_audio(name: str, samples: Any, sample_rate: int) -> None:
             raise ArgumentError(f"sample_rate={sample_rate!r} is not from 1 to 1,000,000 samples a second")
         data = _numbers(name, "audio", samples)
         axes = media_formats.audio_layout(name, data.shape)
-        sounds = data[: media_formats.MOST_SOUNDS] if "N" in axes else data[None]
+        sounds = data[: media_formats.MAX_SOUNDS] if "N" in axes else data[None]
         if "N" in axes and len(data) > len(sounds):
             for recorder in active.recorders:
                 _say(recorder.rank, name, "audio", f"keeps its first {len(sounds)} sounds")
@@ -124,6 +124,8 @@ def _own_work(name: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for recorder in active.recorders:
                 stack.enter_context(recorder.own_work())
+                if recorder.log.thread == get_ident():
+                    recorder.read_log()  # the budget can thin out only what has reached its table
             yield
     finally:
         set_dynamo(dynamo)
@@ -198,9 +200,9 @@ def _log(name: str, kind: str, parts: Sequence[Data], encode: Encoder) -> None:
             recorder.post(partial(_attach, recorder, name, kind, encoded))
         return
     for recorder in active.recorders:
-        if not recorder.capturing:
+        if not recorder.tracker.capturing:
             # Another thread's data waits for the recorder's thread, and must keep its values until then.
-            kept = parts if recorder.thread == get_ident() else [_copy(part) for part in parts]
+            kept = parts if recorder.log.thread == get_ident() else [_copy(part) for part in parts]
             recorder.post(partial(_attach_when_read, recorder, name, kind, kept, encode))
 
 
@@ -210,7 +212,7 @@ def _copy(part: Data) -> Data:
 
 def _attach(recorder: Recorder, name: str, kind: str, encoded: Encoded) -> None:
     if _admit(recorder.rank, name, kind, encoded):
-        recorder.attach("media", name=name, kind=kind, data=encoded.data)
+        recorder.log.add(Kind.ROW, ("media", {"name": name, "kind": kind, "data": encoded.data}))
 
 
 def _attach_when_read(
@@ -223,18 +225,19 @@ def _attach_when_read(
     # These are queued behind the copies, so once they have arrived the copies have too.
     tokens = [recorder.reader.read(part[(0,) * part.dim()]) for part in _on_device(parts)]
 
-    def arrived(stretch: Stretch) -> None:
+    def arrived() -> list[Event]:
         try:
             encoded = encode(_arrays(copies)) if all(token.values for token in tokens) else None
         except Exception as error:
             _say(recorder.rank, name, kind, f"was dropped after {error!r}")
-            return
+            return []
         if encoded is None:
             _say(recorder.rank, name, kind, "was dropped, as it could not be read from the device")
         elif _admit(recorder.rank, name, kind, encoded):
-            stretch.rows.append(("media", {"name": name, "kind": kind, "data": encoded.data}))
+            return [untimed(Kind.ROW, ("media", {"name": name, "kind": kind, "data": encoded.data}))]
+        return []
 
-    recorder.when_read(tokens, arrived)
+    recorder.log.when_read(tokens, arrived)
 
 
 def _admit(rank: RankRecord, name: str, kind: str, encoded: Encoded) -> bool:
@@ -245,4 +248,4 @@ def _admit(rank: RankRecord, name: str, kind: str, encoded: Encoded) -> bool:
 
 def _say(rank: RankRecord, name: str, kind: str, loss: str) -> None:
     note, notes = f"The {kind} {name!r:.80} {loss}.", rank.state.get("notes", [])
-    rank.note(note if note in notes or len(notes) < _MOST_NOTES else "More media did not fit whole.")
+    rank.note(note if note in notes or len(notes) < _MAX_NOTES else "More media did not fit whole.")

@@ -19,8 +19,8 @@ TEXT_BYTES = 64_000
 IMAGE_BYTES = 1_000_000
 IMAGE_SIDE = 1024
 AUDIO_BYTES = 2_000_000
-MOST_IMAGES = 64
-MOST_SOUNDS = 8
+MAX_IMAGES = 64
+MAX_SOUNDS = 8
 
 _CHANNELS = (1, 3, 4)
 _GUTTER = 2
@@ -75,7 +75,7 @@ def encode_image(arrays: Sequence[NDArray[Any]], layouts: Sequence[str]) -> Enco
     from PIL import Image
 
     images = [image for each in zip(arrays, layouts, strict=True) for image in _to_bytes(_as_batch(*each))]
-    picture = Image.fromarray(_grid(images[:MOST_IMAGES]))
+    picture = Image.fromarray(_grid(images[:MAX_IMAGES]))
     size, side = picture.size, IMAGE_SIDE
     while True:
         picture.thumbnail((side, side))
@@ -86,7 +86,7 @@ def encode_image(arrays: Sequence[NDArray[Any]], layouts: Sequence[str]) -> Enco
             break
         side = int(max(picture.size) * min(math.sqrt(IMAGE_BYTES / buffer.tell()), 0.9))
     losses = [
-        f"keeps its first {MOST_IMAGES} images" if len(images) > MOST_IMAGES else "",
+        f"keeps its first {MAX_IMAGES} images" if len(images) > MAX_IMAGES else "",
         f"was scaled down to fit {IMAGE_SIDE} pixels and {format_bytes(IMAGE_BYTES)}"
         if picture.size != size
         else "",

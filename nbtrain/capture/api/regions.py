@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.compiling import uncompiled
+from nbtrain.devices.torch_compat import uncompiled
 from nbtrain.errors import ArgumentTypeError
 
 F = TypeVar("F", bound=Callable[..., Any])

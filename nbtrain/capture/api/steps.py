@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
-from nbtrain.capture.compiling import set_dynamo, uncompiled
-from nbtrain.capture.source_lines import NOWHERE, Line, calling_line
-from nbtrain.capture.stretch import DATA
+from nbtrain.capture.events import DATA, Kind
+from nbtrain.capture.source_lines import NOWHERE, Line, calling_line, calling_stack
+from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 from nbtrain.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def _mine() -> list[Recorder]:
-    return [recorder for recorder in active.recorders if recorder.thread == get_ident()]
+    return [recorder for recorder in active.recorders if recorder.log.thread == get_ident()]
 
 
 def _interrupted() -> None:
@@ -42,7 +42,9 @@ def step() -> None:
     dynamo = set_dynamo(None)
     try:
         for recorder in _mine():
-            recorder.boundaries.end_step(calling_line(1))
+            stack = None if recorder.explicit else calling_stack()
+            recorder.explicit = True
+            recorder.boundary(recorder.log.phase, calling_line(1), Kind.STEP, stack)
     except KeyboardInterrupt:
         _interrupted()
         raise
@@ -62,18 +64,18 @@ class _Steps(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         if self._total is not None:
             for recorder in _mine():
-                recorder.boundaries.expect(self._total)
+                recorder.rank.state["total_steps"] = recorder.items + self._total
         iterator: Iterator[T] | None = None
         line: Line = NOWHERE
         try:
             while True:
                 recorders = _mine()
                 line = calling_line(1) if recorders else NOWHERE
-                outers = [recorder.phase for recorder in recorders]
+                outers = [recorder.log.phase for recorder in recorders]
                 for recorder in recorders:
-                    recorder.stretch.ends_item = True
-                    recorder.boundaries.cut(line)
-                    recorder.switch(DATA, line)
+                    recorder.boundary(
+                        DATA, line, Kind.NEXT_ITEM, calling_stack() if iterator is None else None
+                    )
                 got = False
                 try:
                     if iterator is None:
@@ -83,13 +85,14 @@ class _Steps(Generic[T]):
                     return
                 finally:
                     for recorder, outer in zip(recorders, outers, strict=True):
-                        recorder.boundaries.item_fetched(got)
-                        recorder.switch(outer, line)
+                        recorder.items += got
+                        recorder.log.switch(outer, line, Kind.ITEM, got)
                 yield item
                 del item  # so that two batches are alive no longer than in a plain loop
         except GeneratorExit:
             for recorder in _mine():
-                recorder.boundaries.end_phase(line)
+                # Add a timestamp, so that the time up to the `break` counts in this step.
+                recorder.log.switch(recorder.log.phase, line)
             raise
         except KeyboardInterrupt:
             _interrupted()

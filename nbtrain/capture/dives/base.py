@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from nbtrain.capture.compiling import uncompiled
 from nbtrain.capture.probes.base import Probe
 from nbtrain.capture.recorder import Recorder
+from nbtrain.devices.torch_compat import uncompiled
 from nbtrain.record.state import DiveInfo
 
 T = TypeVar("T")
@@ -85,10 +85,16 @@ class Dive(Probe, Generic[T]):
         raise NotImplementedError
 
     def fail(self, error: Exception) -> None:
-        # Unlike the phases' probes, a dive leaves the phase as it is.
+        # A dive measures a few steps only, so one fault spoils its table.
+        self.turn_off(error)
+
+    def recover(self, error: Exception, phase: int = 0) -> None:
+        self.turn_off(error)
+
+    def turn_off(self, error: Exception) -> None:
         if self.on:
             self.on = False
-            self.info["missing"] = f"{self.title} was turned off after {error!r}."
+            self.info["missing"] = self.why_off(error)
             self.recorder.rank.note(self.info["missing"], warn=True)
 
     def remark(self, sentence: str) -> None:
@@ -110,9 +116,7 @@ class Dive(Probe, Generic[T]):
 
     def follow_phases(self, listener: Callable[[int], None]) -> None:
         """Call `listener` with each phase that begins. It is a patch so that other steps pay nothing."""
-        recorder = self.recorder
-        for name in ("switch", "leave"):
-            self.after_each(recorder, name, lambda: listener(recorder.phase))
+        self.after_each(self.log, "switch", lambda: listener(self.log.phase))
 
     def after_each(self, owner: object, method: str, listener: Callable[[], None]) -> None:
         """Call `listener` after each call of a method of one of nbtrain's own objects."""

@@ -13,8 +13,8 @@ from nbtrain.devices import clock
 from nbtrain.devices.base import Timeline
 
 # After so many visits in one stretch, a tally costs no more device marks: the first stand for the rest.
-MOST_TIMED = 200
-_MOST_UNREAD = 20_000
+MAX_TIMED = 200
+_MAX_UNREAD = 20_000
 
 
 class Tally:
@@ -99,7 +99,7 @@ class Ledger:
             return
         tally, timeline, start, began = running
         if self._recorder.options.sync:
-            self._recorder.meters.device.synchronize()
+            self._recorder.tracker.device.synchronize()
         now = self._paused_at = clock.now()
         tally.host += (now - began) * 1e3
         if timeline is not None and start is not None:
@@ -116,8 +116,8 @@ class Ledger:
             return
         tally = self.tally(entry, side)
         tally.visits += 1
-        timed = self._on_device and tally.visits <= MOST_TIMED and len(self._unread) < _MOST_UNREAD
-        timeline = self._recorder.backlog.timeline if timed else None
+        timed = self._on_device and tally.visits <= MAX_TIMED and len(self._unread) < _MAX_UNREAD
+        timeline = self._recorder.tracker.timeline if timed else None
         mark = None if timeline is None else timeline.mark()
         now = clock.now()
         self._open = (tally, timeline, mark, now)
@@ -127,7 +127,7 @@ class Ledger:
     def collect(self) -> bool:
         """Read the marks that the device has passed, and say whether that was all of them."""
         unread = self._unread
-        if self._recorder.backlog.timeline is None:
+        if self._recorder.tracker.timeline is None:
             unread.clear()  # the device was lost
         while unread:
             tally, timeline, start, end = unread[0]

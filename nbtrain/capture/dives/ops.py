@@ -14,12 +14,12 @@ import torch
 from nbtrain import devices
 from nbtrain.capture.dives.base import Dive, Turn
 from nbtrain.capture.dives.kineto import Operator, Recording, Rival
+from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.probes.backward import BackwardProbe
-from nbtrain.capture.stretch import OVERHEAD
 from nbtrain.record.schema import PHASES
 
 Label = tuple[int, int, str]  # page, phase, region
-_MOST_ROWS = 2000
+_MAX_ROWS = 2000
 _LONGEST_NAME = 300
 _TAKEN = (
     "--ops needs torch's profiler, which cannot be shared, and another was running. "
@@ -58,21 +58,21 @@ class OpDive(Dive[_Ops]):
         for name in ("enter", "exit"):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
         # nbtrain reads the loss within the backward phase.
-        losses = self.recorder.probes[BackwardProbe].losses
-        self.wrap(losses, "add", lambda *_, **__: self._look_away(ops), lambda *_: self._label(ops))
+        backward = self.recorder.probes[BackwardProbe]
+        self.wrap(backward, "log_loss", lambda *_, **__: self._look_away(ops), lambda *_: self._label(ops))
         self._label(ops)
         return ops
 
     def pause(self, data: _Ops) -> None:
         data.paused = True
         data.recording.label(None)
-        timeline = self.recorder.backlog.timeline
-        if data.kernels and timeline is not None and self.recorder.thread is not None:
+        timeline = self.recorder.tracker.timeline
+        if data.kernels and timeline is not None and self.recorder.log.thread is not None:
             data.end = timeline.mark()
 
     def may_end(self, data: _Ops) -> bool:
         # The profiler sees a kernel only once it has run.
-        timeline = self.recorder.backlog.timeline
+        timeline = self.recorder.tracker.timeline
         if data.end is not None and timeline is not None:
             if not timeline.reached(data.end):
                 return False
@@ -98,9 +98,9 @@ class OpDive(Dive[_Ops]):
 
     def _label(self, ops: _Ops) -> None:
         recorder = self.recorder
-        if not ops.paused and recorder.thread == get_ident():
-            own = recorder.phase == OVERHEAD
-            ops.recording.label(None if own else (ops.turn.page, recorder.phase, recorder.regions.path))
+        if not ops.paused and recorder.log.thread == get_ident():
+            own = recorder.log.phase == OVERHEAD
+            ops.recording.label(None if own else (ops.turn.page, recorder.log.phase, recorder.regions.path))
 
     def _look_away(self, ops: _Ops) -> bool:
         ops.recording.label(None)
@@ -142,5 +142,5 @@ def tabulate(operators: Iterable[Operator[Label]], turn: Turn) -> list[dict[str,
             "host_ms": turn.mean(host) if kind == "operator" else math.nan,
             "device_ms": turn.mean(device) if on_card else math.nan,
         }
-        for (phase, region, kind, name), (calls, host, device) in costliest[:_MOST_ROWS]
+        for (phase, region, kind, name), (calls, host, device) in costliest[:_MAX_ROWS]
     ]

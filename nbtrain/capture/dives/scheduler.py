@@ -1,7 +1,7 @@
-"""Gives the deep dives their turns, one at a time.
+"""Gives the deep dives their sampling windows, one at a time.
 
-Nobody knows how long the run will be. So each dive first gets a look of one step, the first of them from
-the very start; that is the table of a short run. Steady turns follow, and replace it.
+Nobody knows how long the run will be. So each dive first measures one step, the first of them from the very
+start; that is the table of a short run. After warm-up each measures 3 to 5 steps, which replace it.
 """
 
 from __future__ import annotations
@@ -10,19 +10,21 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from nbtrain.capture.dives.base import Dive, Turn
-from nbtrain.capture.dives.trips import Trips
+from nbtrain.capture.events import Event, Kind
 from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.gc_and_compile import PauseProbe
 from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.source_lines import NOWHERE
-from nbtrain.capture.stretch import Stretch
+from nbtrain.capture.source_lines import NOWHERE, Line
+from nbtrain.capture.steps.detector import StepDetector
+from nbtrain.capture.steps.segments import BACKWARD_PASS, EXPLICIT, FETCH, Segment
 
 _WARM_UP_STEPS = 2
-# A turn ends early after so many batches of validation, and gives up waiting for the device after so many.
+# A window ends early after so many batches of validation, and gives up waiting for the device after so many.
 _PATIENCE = 8
-_MOST_RETRIES = 3
+_MAX_RETRIES = 3
 
 
-class _Wish(NamedTuple):
+class _Request(NamedTuple):
     dive: Dive[Any]
     length: int
     rests: bool  # a plain step comes first, so that a short run still has a typical step
@@ -33,20 +35,26 @@ class _Result(NamedTuple):
     data: Any
 
 
-class Turns(Probe):
+class Scheduler(Probe):
+    """It runs a step detector of its own by the host's clock: the run's waits for the device to catch up."""
+
     title = "The deep dives"
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._dives = [probe for probe in recorder.probes.values() if isinstance(probe, Dive)]
-        self._trips = Trips(recorder.boundaries)
-        self._wishes: deque[_Wish] = deque()
-        self._wish: _Wish | None = None  # the one under way
-        self._ended: tuple[_Wish, _Result] | None = None
+        self._detector: StepDetector | None = None
+        self._requests: deque[_Request] = deque()
+        self._request: _Request | None = None  # the one under way
         self._results: dict[Dive[Any], _Result] = {}
         self._unwritten: set[Dive[Any]] = set()
-        self._pages: list[int] = []  # of the trip under way
-        self._turns = self._steps = self._rested = self._retries = self._batches = 0
+        self._pages: list[int] = []  # of the step under way
+        self._ended: Segment | None = None  # at this boundary
+        self._lines: set[Line] = set()  # where segments have begun
+        self._looping = False  # a step has ended where an earlier one began
+        self._strays = 0  # batches in a row that did not train, in a run that does
+        self._completed = self._retractions = self._rule = self._compiles = 0
+        self._new_steps = self._steps = self._rested = self._turns = self._retries = self._batches = 0
         self._draining = False  # its steps are over, and it waits for the device to finish them
 
     def wanted(self) -> bool:
@@ -54,35 +62,47 @@ class Turns(Probe):
 
     def install(self) -> None:
         recorder = self.recorder
-        self._plan(looks=True)
+        self._plan(first_samples=True)
         self.undo(self._close)
-        recorder.on_start.append(self.guarded(self._begin))
-        recorder.before_cut.append(self.guarded(self._before_cut))
-        recorder.on_cut.append(self.guarded(self._after_cut))
+        recorder.on_start.append(self.guarded(self._start))
+        recorder.on_boundary = (self.guarded(self._before_boundary), self.guarded(self._after_boundary))
         recorder.on_tick.append(self.guarded(self._write_complete))
         recorder.on_stop.append(self.guarded(self._pause))
         recorder.on_finish.append(self.guarded(self._finish))
 
     def fail(self, error: Exception) -> None:
-        super().fail(error)
+        self.turn_off(error)
         for dive in self._dives:
             dive.on = False
 
-    def _plan(self, *, looks: bool) -> None:
-        unseen = [dive for dive in self._dives if looks or dive not in self._results]
-        current = self._wish and self._wish.dive
-        self._wishes = deque(_Wish(dive, 1, False) for dive in unseen if dive is not current)
+    def _start(self) -> None:
+        detector = self._detector = self.recorder.look_ahead()
+        detector.on_segment = lambda segment: setattr(self, "_ended", segment.copy(rows=False))
+        self.recorder.read_log()
+        self.recorder.on_events = self._read
+        self._begin()
+        self._mark_segment()
+
+    def _read(self, events: list[Event]) -> None:
+        if self._detector is not None:
+            # It has read each boundary already, just before the log had it.
+            self._detector.read([event for event in events if not event[6]])
+
+    def _plan(self, *, first_samples: bool) -> None:
+        unseen = [dive for dive in self._dives if first_samples or dive not in self._results]
+        current = self._request and self._request.dive
+        self._requests = deque(_Request(dive, 1, False) for dive in unseen if dive is not current)
         for dive in self._dives:
-            self._wishes += (_Wish(dive, length, not index) for index, length in enumerate(dive.plan))
+            self._requests += (_Request(dive, length, not index) for index, length in enumerate(dive.plan))
 
     def _begin(self) -> None:
-        while self._wishes and self._wish is None:
-            wish = self._wishes[0]
-            if wish.rests and not (self._rested and self._steps >= _WARM_UP_STEPS):
+        while self._requests and self._request is None:
+            request = self._requests[0]
+            if request.rests and not (self._rested and self._steps >= _WARM_UP_STEPS):
                 return
-            dive = self._wishes.popleft().dive
-            turn = dive.turn = Turn(self._turns, wish.length, steady=self._steps >= _WARM_UP_STEPS)
-            self._wish, self._turns = wish, self._turns + 1
+            dive = self._requests.popleft().dive
+            turn = dive.turn = Turn(self._turns, request.length, steady=self._steps >= _WARM_UP_STEPS)
+            self._request, self._turns = request, self._turns + 1
             self._pages, self._batches = [], 0
             self._draining = False
             with dive.for_turn(turn):
@@ -90,116 +110,150 @@ class Turns(Probe):
             if dive.data is None:
                 self._end()
 
-    def _before_cut(self, stretch: Stretch) -> None:
-        trips, wish = self._trips, self._wish
-        trips.take(stretch, stretch.marks[-1][3])
-        if trips.revised and self._steps:
-            self._start_over()
-        self._steps += trips.steps if trips.looping else 0
-        if wish is None:
-            self._rested += trips.steps
+    def _mark_segment(self) -> None:
+        if self._request is not None and (turn := self._request.dive.turn) is not None:
+            self.log.add(Kind.INSTRUMENTED, {"dive": self._request.dive.name, "turn": turn.number})
+
+    def _before_boundary(self, event: Event) -> None:
+        """The time that this takes belongs to the batch that ends."""
+        assert self._detector is not None
+        self.recorder.read_log()
+        self._ended = None
+        self._detector.read([event])
+        if (segment := self._ended) is None:
             return
-        dive = wish.dive
-        turn = self._book(dive, stretch)
+        self._take(segment, event[5])
+        if self._request is None:
+            self._rested += self._new_steps
+            return
+        dive = self._request.dive
+        turn = self._book(dive, segment)
         self._batches += self._draining
-        done = trips.looping and turn.steps >= turn.length
-        if not self._draining and (done or trips.strays >= _PATIENCE):
+        done = self._looping and turn.steps >= turn.length
+        if not self._draining and (done or self._strays >= _PATIENCE):
             self._pause()
             self._draining = True
         drained = self._draining and (self._batches >= _PATIENCE or dive.guarded(dive.may_end)(dive.data))
         if drained or not dive.on:
             self._end()
 
-    def _book(self, dive: Dive[Any], stretch: Stretch) -> Turn:
-        """Close the turn's page for this stretch."""
-        trips, turn = self._trips, dive.turn
+    def _after_boundary(self) -> None:
+        if self._ended is not None:
+            if self._new_steps:
+                self._begin()
+            self._mark_segment()
+
+    def _take(self, segment: Segment, line: Line) -> None:
+        """Work out what the segment that has just ended means for the loop."""
+        detector = self._detector
+        assert detector is not None
+        if detector.rows.retractions > self._retractions:
+            self._start_over()
+            self._retractions, self._completed = detector.rows.retractions, 0
+        self._new_steps = max(detector.completed - self._completed, 0)
+        self._completed, self._rule = detector.completed, detector.rule
+        if segment.trains or self._new_steps:
+            self._strays = 0
+        elif detector.segmenter.shown >= BACKWARD_PASS and (segment.forwards or segment.fetches):
+            self._strays += 1
+        if not self._looping:
+            self._looping = bool(self._new_steps) and (detector.rule == EXPLICIT or line in self._lines)
+            self._lines.add(line)
+        self._steps += self._new_steps if self._looping else 0
+        compiles = self.recorder.probes[PauseProbe].compiles
+        if self._request is not None and self._request.dive.turn is not None:
+            self._request.dive.turn.compiled |= compiles > self._compiles
+        self._compiles = compiles
+
+    def _book(self, dive: Dive[Any], segment: Segment) -> Turn:
+        """Close the window's page for this segment."""
+        turn = dive.turn
         assert turn is not None
-        stretch.instrumented = True
-        if not (trips.evaluates or stretch.lead_in or stretch.spent):
-            stretch.rows.append(("turns", {"dive": dive.name, "turn": turn.number}))
+        assert self._detector is not None
         if not self._draining:
-            if not (trips.evaluates or stretch.lead_in) or trips.steps:
+            trained = self._detector.segmenter.shown >= BACKWARD_PASS
+            evaluates = trained and segment.inference and not segment.trains
+            if not (evaluates or segment.first) or self._new_steps:
                 self._pages.append(turn.page)
-            if trips.steps:
-                turn.steps += trips.steps
+            if self._new_steps:
+                turn.steps += self._new_steps
                 turn.counted.update(self._pages)
                 self._pages = []
             turn.page += 1
         return turn
 
     def _start_over(self) -> None:
-        """What passed for steps were batches of a first validation, or of gradient accumulation."""
+        """What passed for steps was preloading, a first validation, or gradient accumulation."""
+        preloading = self._rule == FETCH and self._detector is not None and self._detector.rule > FETCH
+        if not self._steps:
+            return
         self._steps = 0
         turns = [result.turn for result in self._results.values()] + [dive.turn for dive in self._dives]
         for turn in filter(None, turns):
             turn.steady, turn.length = False, 0
-        self._plan(looks=False)
+        if preloading:
+            for turn in filter(None, (dive.turn for dive in self._dives)):
+                turn.steps, turn.counted = 0, set()
+        self._plan(first_samples=preloading)
 
     def _pause(self) -> None:
-        if self._wish is not None and not self._draining:
-            dive = self._wish.dive
+        if self._request is not None and not self._draining:
+            dive = self._request.dive
             dive.guarded(dive.pause)(dive.data)
 
     def _end(self) -> None:
-        wish, self._wish = self._wish, None
-        if wish is None or (turn := wish.dive.turn) is None:
+        request, self._request = self._request, None
+        if request is None or (turn := request.dive.turn) is None:
             return
-        dive, data = wish.dive, wish.dive.data
+        dive, data = request.dive, request.dive.data
         try:
             turn.undo.close()
         except Exception as error:
             dive.fail(error)
         dive.turn = dive.data = None
         if data is not None:
-            self._ended, self._rested = (wish, _Result(turn, data)), 0
+            self._rested = 0
+            self._judge(request, _Result(turn, data))
 
-    def _after_cut(self, ended: Stretch) -> None:
-        self._judge(ended)
-        if self._trips.steps:
-            self._begin()
-
-    def _judge(self, ended: Stretch) -> None:
-        """Keep a turn that has just ended, unless an earlier one is better."""
-        compiled = bool(ended.counts.get("compiles"))
-        if self._wish is not None and self._wish.dive.turn is not None:
-            self._wish.dive.turn.compiled |= compiled
-        if self._ended is None:
-            return
-        (wish, result), self._ended = self._ended, None
-        dive, turn = wish.dive, result.turn
-        turn.compiled |= compiled
+    def _judge(self, request: _Request, result: _Result) -> None:
+        """Keep a window that has just ended, unless an earlier one is better."""
+        dive, turn = request.dive, result.turn
         useful = bool(turn.counted and dive.guarded(dive.is_useful)(result.data))
-        if turn.steady and (turn.compiled or not useful) and self._retries < _MOST_RETRIES:
+        if turn.steady and (turn.compiled or not useful) and self._retries < _MAX_RETRIES:
             self._retries += 1
-            self._wishes.append(wish._replace(rests=True))
+            self._requests.append(request._replace(rests=True))
         turn.steady &= not turn.compiled
         known = self._results.get(dive)
         if useful and (known is None or turn.steady or not known.turn.steady):
             self._results[dive] = result
             self._unwritten.add(dive)
 
-    def _finish(self, stretch: Stretch) -> None:
-        if self._wish is None:
+    def _finish(self) -> None:
+        if self._request is None or self._detector is None:
             return
-        dive, trips = self._wish.dive, self._trips
+        dive, segmenter = self._request.dive, self._detector.segmenter
         turn = dive.turn
         assert turn is not None
         turn.last = True
+        self.recorder.read_log()
         # A `break` leaves the last item of `steps()` open.
-        stretch.ends_item = self.recorder.boundaries.in_steps
-        trips.take(stretch, NOWHERE)
-        self._book(dive, stretch)
-        if not trips.looping:
+        segmenter.segment.ends_item = segmenter.in_steps
+        segmenter.cut()
+        assert self._ended is not None
+        self._take(self._ended, NOWHERE)
+        self._book(dive, self._ended)
+        if not self._looping:
             turn.steps, turn.counted = 0, set(range(turn.page))
         self._end()
-        self._judge(stretch)
 
     def _write_complete(self) -> None:
         """So that a run that is killed, or is read while it goes, has its tables."""
-        for dive in list(self._unwritten) if self._wish is None else ():
+        for dive in list(self._unwritten) if self._request is None else ():
             turn, data = self._results[dive]
             if turn.steady and dive.guarded(dive.is_complete)(data):
                 self._write(dive)
+        if self._detector is not None:
+            self._detector.rows.discard()
 
     def _write(self, dive: Dive[Any]) -> None:
         self._unwritten.discard(dive)

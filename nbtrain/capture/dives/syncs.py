@@ -18,9 +18,9 @@ from nbtrain import devices
 from nbtrain.capture.dives.base import Dive, Turn
 from nbtrain.capture.dives.lines import listings
 from nbtrain.capture.dives.lines.timer import LineClock
+from nbtrain.capture.events import BACKWARD, OVERHEAD
 from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.source_lines import NOWHERE, Line, code_of, is_plumbing, label_of
-from nbtrain.capture.stretch import BACKWARD, OVERHEAD
+from nbtrain.capture.source_lines import NOWHERE, Line, code_of, is_plumbing, is_users, label_of
 
 _SYNC = "called a synchronizing CUDA operation"
 _ABOUT_ITSELF = "Synchronization debug mode is a prototype"
@@ -85,7 +85,7 @@ class SyncDive(Dive[_Syncs]):
         )
 
     def _wants(self, filename: str) -> bool:
-        return filename in self._libraries or listings.is_users(filename)
+        return filename in self._libraries or is_users(filename)
 
     def _arm(self) -> None:
         """Setting the mode would start CUDA, so this waits for the user's code to do that."""
@@ -129,8 +129,8 @@ class SyncDive(Dive[_Syncs]):
     def _count(self, syncs: _Syncs, warning: warnings.WarningMessage) -> None:
         recorder, turn = self.recorder, self.turn
         # Backward passes run on threads of their own. Other threads' waits do not hold the loop up.
-        in_loop = recorder.thread == get_ident() or recorder.phase == BACKWARD
-        if turn is not None and in_loop and recorder.phase != OVERHEAD:
+        in_loop = recorder.log.thread == get_ident() or recorder.log.phase == BACKWARD
+        if turn is not None and in_loop and recorder.log.phase != OVERHEAD:
             line = _users_line(warning)
             syncs.counts[turn.page, line] += 1
             self._libraries.add(line[0])

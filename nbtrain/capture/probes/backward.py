@@ -1,41 +1,81 @@
-"""The `backward` phase."""
+"""The `backward` phase, and the loss that is backpropagated."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from nbtrain.capture.labelling import UPDATE
-from nbtrain.capture.losses import Losses
+from nbtrain.capture.events import BACKWARD, FORWARD, OPTIMIZER, OTHER, Event, Kind, untimed
 from nbtrain.capture.probes.base import Probe
-from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.source_lines import Line, calling_line
-from nbtrain.capture.stretch import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from nbtrain.capture.probes.forward import ForwardProbe
+from nbtrain.capture.recorder import BACKPROPAGATED, ENDED, UPDATED, Recorder
+from nbtrain.capture.source_lines import Line, calling_line, calling_stack
+from nbtrain.devices import torch_compat
+from nbtrain.devices.base import PendingValue
 
 # The interrupted phase, the user's line, whether `.grad` is filled, the roots and their gradients.
 _Token = tuple[int, Line, bool, Sequence[Any], Sequence[Any]]
 
+_MAX_SCALED = 64
+# A loss that is summed over batches reaches back every time, so after so many such graphs none is walked.
+_MAX_REACHING_BACK = 3
+
+
+def first_value(pending: PendingValue | None) -> float | None:
+    return pending.values[0] if pending is not None and pending.values else None
+
+
+def reaches_before(roots: Sequence[Any], node_number: int) -> bool:
+    """Whether the graph has a node that is older than the one with this number."""
+    pending = [getattr(root, "grad_fn", None) for root in roots]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if torch_compat.node_number(node) < node_number:
+                return True
+            seen.add(node)
+            pending += (parent for parent, _ in node.next_functions)
+    return False
+
 
 class BackwardProbe(Probe):
     title = "Timing of backward passes"
+    phase = BACKWARD
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.losses = Losses(recorder)
         self.passes = 0
+        self.muted = False  # a closure is being evaluated again, so its loss does not count
+        self.loss_pending = False  # there has been a loss since the last update
         # Set by other probes: called with the roots before `backward()`, and with nothing after it.
         self.on_begin: list[Callable[[Sequence[Any]], None]] = []
         self.on_end: list[Callable[[], None]] = []
+        self._forward: ForwardProbe = recorder.probes[ForwardProbe]
+        # What a GradScaler has scaled, by the id of the result: the scalar before, and the scale.
+        self._scaled: dict[int, tuple[PendingValue | None, PendingValue]] = {}
+        self._lines: set[Line] = set()  # those whose stack has been logged lately
+        self._reaching_back = 0
 
     def install(self) -> None:
-        # Private, but `backward` and `grad` both end here, however they were imported, and Dynamo
-        # recognises those two by identity.
-        self.wrap(torch.autograd, "_engine_run_backward", self._begin, self._end)
+        self._in_transform = self.optional(
+            torch_compat.IN_FUNC_TRANSFORM, "Gradients from torch.func are not seen as steps", bool
+        )
+        self.wrap(*torch_compat.RUN_BACKWARD.locate(), self._begin, self._end)
+        self.recorder.on_tick.append(self._lines.clear)
 
     def reset(self) -> None:
-        self.losses.muted = False
+        self.muted = False
+
+    def scaled(self, result: object, loss: PendingValue | None, scale: PendingValue) -> None:
+        if len(self._scaled) < _MAX_SCALED:
+            self._scaled[id(result)] = loss, scale
+
+    def forget_scaled(self) -> None:
+        self._scaled.clear()
 
     def _begin(
         self,
@@ -47,37 +87,93 @@ class BackwardProbe(Probe):
         accumulate_grad: bool = False,
         **kwargs: Any,
     ) -> _Token | None:
-        recorder = self.recorder
-        if recorder.phase == OPTIMIZER:
-            recorder.recover()
-        outer = recorder.phase
+        log, recorder = self.log, self.recorder
+        outer = log.phase
         # `autograd.grad` inside a forward is part of the model, or the compiler tracing it.
-        if outer not in (OTHER, OPTIMIZER) and not (outer == FORWARD and accumulate_grad):
+        if outer != OTHER and outer != OPTIMIZER and not (outer == FORWARD and accumulate_grad):
             return None
         line = calling_line(4)
         self.passes += 1
-        if accumulate_grad:
-            recorder.boundaries.before_backward(line)
-        else:
+        if not accumulate_grad and (create_graph or self._in_transform()):
+            roots = ()
             # `torch.func.grad` always builds a graph; otherwise that marks a penalty or an inner loop.
-            transformed = torch._C._are_functorch_transforms_active()
-            # Where an optimizer trains, a batch that only differentiates is validation: saliency, forces.
-            if (transformed or not create_graph) and recorder.boundaries.shown < UPDATE:
-                recorder.boundaries.before_backward(line)
-            if transformed or create_graph:
-                roots = ()
-        recorder.switch(BACKWARD, line)
-        if self.on_begin and accumulate_grad and not recorder.capturing:
+            if not self._in_transform():
+                log.switch(BACKWARD, line)
+                return outer, line, False, roots, weights
+        forward, stack, fresh = self._forward, None, None
+        if line not in self._lines:
+            self._lines.add(line)
+            stack = calling_stack()
+        if forward.open_batches > 1:
+            fresh = self._is_fresh(roots)
+        data, ran = (accumulate_grad, fresh, stack), recorder.ran
+        again = ran & BACKPROPAGATED and not recorder.updates
+        if (again or ran & (UPDATED | ENDED)) and outer == OTHER and not recorder.in_update:
+            recorder.boundary(BACKWARD, line, Kind.BACKWARD, data)
+        else:
+            log.switch(BACKWARD, line, Kind.BACKWARD, data)
+        if accumulate_grad or not recorder.updates:
+            recorder.ran |= BACKPROPAGATED
+            forward.trains, forward.open_batches = True, 0
+        if self.on_begin and accumulate_grad and not recorder.tracker.capturing:
             for listener in self.on_begin:
                 listener(roots)
         return outer, line, accumulate_grad, roots, weights
 
+    def _is_fresh(self, roots: Sequence[Any]) -> bool | None:
+        """Whether the graph is all from the latest batch, so that those before it were dropped."""
+        first_node = self._forward.first_node
+        if first_node is None or not roots or self._reaching_back >= _MAX_REACHING_BACK:
+            return None
+        fresh = not reaches_before(roots, first_node)
+        self._reaching_back = 0 if fresh else self._reaching_back + 1
+        return fresh
+
     def _end(self, token: _Token, result: Any, error: BaseException | None) -> None:
         outer, line, accumulates, roots, weights = token
-        recorder = self.recorder
-        if error is None and not recorder.capturing:
-            if not self.losses.muted:
-                self.losses.add(roots, weights, functional=not accumulates)
-            for listener in self.on_end if accumulates else ():
-                listener()
-        recorder.leave(outer, line)
+        log, tracker = self.log, self.recorder.tracker
+        if error is None and not tracker.capturing:
+            if not self.muted:
+                self.log_loss(roots, weights, not accumulates)
+            if accumulates:
+                for listener in self.on_end:
+                    listener()
+        log.switch(outer, line)
+
+    def log_loss(self, roots: Sequence[Any], weights: Sequence[Any], functional: bool) -> None:
+        """Each root's weight is the gradient that it was given."""
+        self.loss_pending = True
+        tracker = self.recorder.tracker
+        for root, weight in zip(roots, weights, strict=False):
+            if weight is None or not isinstance(root, Tensor) or root.numel() != 1 or root.is_complex():
+                continue
+            if functional and not (torch_compat.has_one_value(root) and torch_compat.has_one_value(weight)):
+                continue  # a row of a vectorized Jacobian
+            if not tracker.settled:
+                tracker.see(root.device)
+            if type(root) is Tensor and root.is_cpu and not self._scaled:
+                self.log.add(Kind.LOSS, (root.item() * weight.item(), functional))
+            else:
+                self._log_later(root, weight, functional)
+
+    def _log_later(self, root: Tensor, weight: Tensor, functional: bool) -> None:
+        reader, scaled = self.recorder.reader, self._scaled
+        unscaled, scale = scaled.pop(id(root), (None, None))
+        if scale is None and scaled:
+            scale = scaled.pop(next(iter(scaled)))[1]  # the user changed the loss after scaling it
+        if unscaled is not None:
+            # The scaled loss may have overflowed, so dividing it by the scale is only the second choice.
+            parts, scale = [unscaled, reader.hold(weight.detach().clone())], None
+        else:
+            # The product is a tensor of our own, whatever the user does to the loss afterwards.
+            parts = [reader.hold(root.detach() * weight.detach())]
+
+        def decode() -> list[Event]:
+            values = [first_value(part) for part in (*parts, *([scale] if scale else []))]
+            known = [value for value in values if value is not None]
+            if len(known) < len(values):
+                return [untimed(Kind.LOSS, (None, functional))]
+            divisor = (known.pop() or math.nan) if scale else 1.0
+            return [untimed(Kind.LOSS, (math.prod(known) / divisor, functional))]
+
+        self.log.when_read([*parts, *([scale] if scale else [])], decode)

@@ -1,19 +1,22 @@
-"""What every probe shares: patches that come off again, and faults that only turn the probe off."""
+"""What every probe shares: patches that come off again, and faults that never reach the training."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from nbtrain.capture.compiling import TRACING, flags, set_dynamo, uncompiled
+from nbtrain.capture.events import OTHER, Kind
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import Line
-from nbtrain.capture.stretch import OTHER
+from nbtrain.devices import torch_compat
+from nbtrain.devices.torch_compat import TRACING, MissingTorchName, compiler_flags, set_dynamo, uncompiled
+from nbtrain.record.schema import PHASE_COLUMNS
 
 T = TypeVar("T")
 
@@ -22,9 +25,14 @@ Before = Callable[..., Any]
 # `after(token, result, error)` runs on every way out.
 After = Callable[[Any, Any, "BaseException | None"], None]
 
+# A probe is turned off when so many calls in a row could not be read.
+MAX_FAILURES = 20
+
 _ABSENT: Any = object()
 # For each attribute that we have patched: the values that it had, then our replacements, oldest first.
 _layers: dict[tuple[int, str], list[list[Any]]] = {}
+# Profiles on several threads patch the same attributes.
+patching = threading.RLock()
 
 
 def _put(owner: Any, name: str, value: Any) -> None:
@@ -34,23 +42,26 @@ def _put(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def _patch(owner: Any, name: str, replacement: Any) -> Callable[[], None]:
+def patch(owner: Any, name: str, replacement: Any) -> Callable[[], None]:
+    """Set an attribute, and return the function that puts it back."""
     key = (id(owner), name)
-    layer = [vars(owner).get(name, _ABSENT), replacement, True]
-    _layers.setdefault(key, []).append(layer)
-    setattr(owner, name, replacement)
+    with patching:
+        layer = [vars(owner).get(name, _ABSENT), replacement, True]
+        _layers.setdefault(key, []).append(layer)
+        setattr(owner, name, replacement)
 
     def undo() -> None:
         # Profiles on two threads may end in any order, and someone else's patch may sit on top of ours.
         # A layer that cannot come off yet passes calls through, and comes off with the one above it.
-        layer[2] = False
-        layers = _layers.get(key, [])
-        while layers and not layers[-1][2]:
-            original, ours, _ = layers.pop()
-            if vars(owner).get(name) is ours:
-                _put(owner, name, original)
-        if not layers:
-            _layers.pop(key, None)
+        with patching:
+            layer[2] = False
+            layers = _layers.get(key, [])
+            while layers and not layers[-1][2]:
+                original, ours, _ = layers.pop()
+                if vars(owner).get(name) is ours:
+                    _put(owner, name, original)
+            if not layers:
+                _layers.pop(key, None)
 
     return undo
 
@@ -59,10 +70,13 @@ class Probe:
     """One measurement. Its `install` makes every change through `patch`, `wrap` or `undo`."""
 
     title = "A probe"  # completes "... was turned off"
+    phase: int | None = None  # the one that it times, which is missing where the probe fails
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        self.recorder, self.log = recorder, recorder.log
         self.on = True
+        self.failures = 0  # in a row
+        self._last_error = ""
         self._undo = contextlib.ExitStack()
 
     def wanted(self) -> bool:
@@ -75,6 +89,8 @@ class Probe:
         """Forget any call that is under way, after an interrupt."""
 
     def remove(self) -> None:
+        if self.on and self.failures > 2:
+            self.recorder.rank.note(f"{self.title} was turned off after {self._last_error}.", warn=True)
         self.on = False
         self._undo.close()
 
@@ -82,26 +98,48 @@ class Probe:
         self._undo.callback(action)
 
     def patch(self, owner: Any, name: str, replacement: Any) -> None:
-        self.undo(_patch(owner, name, replacement))
+        self.undo(patch(owner, name, replacement))
 
     def fail(self, error: Exception) -> None:
-        """Turn the probe off, with one warning. Its patches pass calls through until the profile ends."""
+        """Leave out a call that could not be read. A probe that keeps failing is turned off."""
+        self.failures += 1
+        self._last_error = repr(error)
+        if self.failures >= MAX_FAILURES or isinstance(error, MissingTorchName):
+            self.turn_off(error)
+        elif self.phase is not None:
+            self.log.add(Kind.MISSED, self.phase)
+
+    def turn_off(self, error: Exception) -> None:
+        """With one warning. Its patches pass calls through until the profile ends."""
         if self.on:
             self.on = False
-            if self.recorder.thread == get_ident():
-                with contextlib.suppress(Exception):
-                    self.recorder.switch(OTHER)
-            self.recorder.rank.note(f"{self.title} was turned off after {error!r}.", warn=True)
+            if self.phase is not None:
+                self.log.add(Kind.MEASURES, (PHASE_COLUMNS[self.phase], False))
+            self.recorder.rank.note(self.why_off(error), warn=True)
+
+    def why_off(self, error: Exception) -> str:
+        why = f"because {error}" if isinstance(error, MissingTorchName) else f"after {error!r}"
+        return f"{self.title} was turned off {why}."
+
+    def optional(self, name: torch_compat.PrivateName, lost: str, default: Any = None) -> Any:
+        """A private name of torch's that the probe can do without. `lost` says what that costs."""
+        try:
+            return name.get()
+        except MissingTorchName as error:
+            self.recorder.rank.note(f"{lost}, because {error}.")
+            return default
 
     def guarded(self, fn: Callable[..., T]) -> Callable[..., T | None]:
         """`fn` as a listener, hook or callback: out of Dynamo's sight, and unable to break the training."""
 
         def call(*args: Any, **kwargs: Any) -> T | None:
-            if is_dynamo_compiling() or flags.get(TRACING) or not self.on:
+            if is_dynamo_compiling() or compiler_flags.get(TRACING) or not self.on:
                 return None
             dynamo = set_dynamo(None)
             try:
-                return fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
+                self.failures = 0
+                return result
             except Exception as error:
                 self.fail(error)
                 return None
@@ -114,21 +152,32 @@ class Probe:
 
         return uncompiled(call)
 
-    def observed(self, original: Callable[..., T], before: Before, after: After) -> Callable[..., T]:
-        """`original`, with its calls on the recorder's thread observed."""
-        recorder = self.recorder
+    def observed(self, original: Callable[..., T], before: Before, after: After | None) -> Callable[..., T]:
+        """`original`, with its calls on the training thread observed.
+
+        With no `after`, the token is the interrupted phase and the user's line, and that phase is resumed.
+        """
+        recorder, log = self.recorder, self.log
+        modes = torch_compat.DISPATCH_MODE_COUNT.get_or(int)
 
         def call(*args: Any, **kwargs: Any) -> T:
             __tracebackhide__ = True
-            if is_dynamo_compiling() or recorder.thread != get_ident() or flags.get(TRACING) or not self.on:
+            if (
+                is_dynamo_compiling()
+                or log.thread != get_ident()
+                or not self.on
+                or compiler_flags.get(TRACING)
+                or (modes() and torch_compat.tracing_with_stand_ins())
+            ):
                 return original(*args, **kwargs)
             dynamo = token = result = raised = None
+            outer = log.phase
             try:
                 dynamo = set_dynamo(None)
                 try:
                     token = before(*args, **kwargs)
                 except Exception as error:
-                    self.fail(error)
+                    self.recover(error, outer)
                 if dynamo is not None:
                     set_dynamo(dynamo)
                 try:
@@ -138,15 +187,19 @@ class Probe:
                     raised = error
                     raise
                 finally:
-                    if token is not None and self.on and recorder.thread is not None:
+                    if token is not None and log.thread is not None:
                         if dynamo is not None:
                             set_dynamo(None)
                         try:
                             if raised is not None:
                                 recorder.blame(raised)
-                            after(token, result, raised)
+                            if after is None:
+                                log.switch(*token)
+                            else:
+                                after(token, result, raised)
+                            self.failures = 0
                         except Exception as error:
-                            self.fail(error)
+                            self.recover(error, outer)
                     raised = None  # or the traceback and this frame would keep each other alive
             except KeyboardInterrupt:
                 recorder.interrupted()
@@ -157,13 +210,20 @@ class Probe:
 
         return uncompiled(call)
 
-    def wrap(self, owner: Any, name: str, before: Before, after: After) -> None:
-        """Observe calls of a module's function or a class's method."""
-        original = getattr(owner, name)
-        # Not its __dict__: Dynamo follows the markers in there to the function underneath.
-        wrapper = functools.update_wrapper(self.observed(original, before, after), original, updated=())
-        self.patch(owner, name, wrapper)
+    def recover(self, error: Exception, phase: int = OTHER) -> None:
+        """Our own code raised in the middle of a call: go back to the phase that the call interrupted."""
+        self.fail(error)
+        self.reset()
+        if self.log.phase != phase:
+            self.log.switch(phase)
 
-    def leave(self, token: tuple[int, Line], result: Any = None, error: BaseException | None = None) -> None:
-        """The usual `after`, for a token that holds the interrupted phase and the user's line."""
-        self.recorder.leave(*token)
+    def wrap(self, owner: Any, name: str, before: Before, after: After | None = None) -> None:
+        """Observe calls of a module's function or a class's method."""
+        with patching:
+            original = getattr(owner, name)
+            # Not its __dict__: Dynamo follows the markers in there to the function underneath.
+            wrapper = functools.update_wrapper(self.observed(original, before, after), original, updated=())
+            self.patch(owner, name, wrapper)
+
+
+Resume = tuple[int, Line]  # the usual token

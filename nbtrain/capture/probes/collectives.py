@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,12 +11,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbtrain.capture.events import BACKWARD, CHECKPOINT, COMM, Kind
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.dataloader import FetchProbe
 from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import Line, calling_line
-from nbtrain.capture.stretch import BACKWARD, COMM
+from nbtrain.devices import torch_compat
 
 # The methods of ProcessGroup that torch.distributed's functions call, in one version of torch or another.
 # Patching these reaches a function however it was imported, and Dynamo, which knows the functions by
@@ -42,19 +43,15 @@ def is_fsdp(module: nn.Module) -> bool:
     return any(kind.__name__ in _FSDP_CLASSES for kind in type(module).__mro__)
 
 
-def _autograd_is_compiled() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(module, "compiled_autograd_enabled", False))
-
-
 class CollectiveProbe(Probe):
     """Patches nothing until there is a process group of several ranks, which may start at any time."""
 
     title = "Timing of communication"
+    phase = COMM
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.armed = False
+        self.armed = self.measures = False
         self.ddp = False  # a model that has run is, or holds, a DistributedDataParallel
         self.fsdp = False
         self.meshes: list[int] = []  # for each model with DTensors, the most dimensions of their meshes
@@ -68,36 +65,44 @@ class CollectiveProbe(Probe):
         return dist.is_available()
 
     def install(self) -> None:
-        self._look = self.guarded(self._look_around)
-        self.recorder.on_cut.append(self._at_cut)
+        look = self.guarded(self._look_for_peers)
+        # A group that starts in the middle of the profile is seen at the next loader or model, at the latest.
+        for listeners in (self.recorder.on_start, self.recorder.on_tick):
+            listeners.append(look)
+        self.recorder.probes[FetchProbe].on_iterate.append(look)
+        self._models = self.recorder.probes[ForwardProbe].models
+        self._models.on_meet.append(look)
 
-    def fail(self, error: Exception) -> None:
-        self.recorder.rows.measures_comm = False
-        super().fail(error)
+    def turn_off(self, error: Exception) -> None:
+        self.measures = False
+        super().turn_off(error)
 
-    def _at_cut(self, stretch: object) -> None:
-        if self.armed or dist.is_initialized():
-            self._look()
-
-    def _look_around(self) -> None:
+    def _look_for_peers(self, *_: object) -> None:
         if not self.armed and has_peers():
             self._arm()
-        if self.armed:
-            self._stream = self._current_stream()
+
+    def _note_stream(self) -> None:
+        self._stream = self._current_stream()
 
     def _arm(self) -> None:
         recorder = self.recorder
-        self.armed = recorder.rows.measures_comm = True
+        self.armed = True
+        self._measure(True)
         for name in _METHODS.split():
             if hasattr(dist.ProcessGroup, name):
-                self.wrap(dist.ProcessGroup, name, partial(self._begin_call, name), self.leave)
-        self.wrap(dist.Work, "wait", self._begin, self.leave)
-        # DDP's broadcast of buffers, which is where ranks meet when the model has batch norm.
-        self.wrap(dist, "_broadcast_coalesced", self._begin, self.leave)
+                self.wrap(dist.ProcessGroup, name, partial(self._begin_call, name))
+        self.wrap(dist.Work, "wait", self._begin)
+        if self.optional(torch_compat.BROADCAST_BUFFERS, "DDP's broadcast of buffers counts as forward"):
+            self.wrap(*torch_compat.BROADCAST_BUFFERS.locate(), self._begin)
+        self._queue = self.optional(
+            torch_compat.QUEUE_CALLBACK, "DDP's wait for gradients counts as backward"
+        )
+        self._note_stream()
+        recorder.before_boundary.append(self.guarded(self._note_stream))
 
-        models, backward = recorder.probes[ForwardProbe].models, recorder.probes[BackwardProbe]
-        models.on_meet.append(self.guarded(self._meet))
-        for model in models:
+        backward = recorder.probes[BackwardProbe]
+        self._models.on_meet.append(self.guarded(self._meet))
+        for model in self._models:
             self._meet(model)
         backward.on_begin.append(self.guarded(self._before_backward))
         backward.on_end.append(self._unhook)
@@ -105,6 +110,10 @@ class CollectiveProbe(Probe):
         self._at_root, self._at_leaves = self.guarded(self._queue_mark), self.guarded(self._mark)
         for listener in self.on_arm:
             listener()
+
+    def _measure(self, measures: bool) -> None:
+        self.measures = measures
+        self.log.add(Kind.MEASURES, ("comm_ms", measures))
 
     def _meet(self, model: nn.Module) -> None:
         for part in model.modules():
@@ -115,15 +124,15 @@ class CollectiveProbe(Probe):
             self.meshes.append(dimensions)
         if self.fsdp or self.meshes:
             # Their collectives run on side streams or below Python. A part of the wait would mislead.
-            self.recorder.rows.measures_comm = False
+            self._measure(False)
             self.recorder.rank.note(
                 "With a sharded model, waiting for other ranks is part of the other phases."
             )
 
     def _current_stream(self) -> Any:
-        if self.recorder.backlog.timeline is None:
+        if self.recorder.tracker.marks is None:
             return None
-        return torch.cuda.current_stream(self.recorder.meters.device.torch_device)
+        return torch.cuda.current_stream(self.recorder.tracker.device.torch_device)
 
     def _begin_call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
         for listener in self.on_call:
@@ -131,14 +140,13 @@ class CollectiveProbe(Probe):
         return self._begin()
 
     def _begin(self, *args: Any, **kwargs: Any) -> tuple[int, Line] | None:
-        recorder = self.recorder
-        if recorder.phase == COMM or not recorder.rows.measures_comm:
+        if self.log.phase in (COMM, CHECKPOINT) or not self.measures:
             return None
         # Training does not wait for a side stream, and a mark on one would be out of order.
         if self._stream is not None and self._current_stream() != self._stream:
             return None
         line = calling_line()
-        return recorder.switch(COMM, line), line
+        return self.log.switch(COMM, line), line
 
     def _before_backward(self, roots: Sequence[Any]) -> None:
         """DDP waits for its gradients in a callback that the autograd engine runs when the graph is done.
@@ -147,19 +155,18 @@ class CollectiveProbe(Probe):
         before DDP's. The phase that it begins ends with the backward pass.
         """
         self._unhook()
-        if self.ddp and self.recorder.rows.measures_comm and not _autograd_is_compiled():
+        if self.ddp and self.measures and self._queue and not torch_compat.autograd_is_compiled():
             node = next(filter(None, (getattr(root, "grad_fn", None) for root in roots)), None)
             if node is not None:
                 self._hook = node.register_prehook(self._at_root)
 
     def _queue_mark(self, gradients: object) -> None:
-        # Private, but it is how DDP and FSDP queue their own.
-        torch.autograd.Variable._execution_engine.queue_callback(self._at_leaves)
+        self._queue(self._at_leaves)
 
     def _mark(self) -> None:
-        # On CUDA this is the engine's thread. The recorder's own is waiting for it, so nothing races.
-        if self.recorder.phase == BACKWARD and self.recorder.thread is not None:
-            self.recorder.switch(COMM)
+        # On CUDA this is the engine's thread. The training thread is waiting for it, so nothing races.
+        if self.log.phase == BACKWARD and self.log.thread is not None:
+            self.log.switch(COMM)
 
     def _unhook(self) -> None:
         if self._hook is not None:

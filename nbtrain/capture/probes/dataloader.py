@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
+from nbtrain.capture.events import BACKWARD, DATA, OTHER, Epoch, Kind, Loader
 from nbtrain.capture.probes.base import Probe
-from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.recorder import ENDED, FETCHED, Recorder
 from nbtrain.capture.source_lines import Line, calling_line, describe
-from nbtrain.capture.stretch import BACKWARD, DATA, OPTIMIZER, OTHER
+from nbtrain.devices import torch_compat
 from nbtrain.record.state import LoaderInfo
 
-_MOST_LOADERS = 32
+_MAX_LOADERS = 32
+
+_Token = tuple[Any, int, Line]  # the loader or its iterator, the interrupted phase and the user's line
 
 
 def batch_length(batch: Any, depth: int = 3) -> int | None:
@@ -70,73 +73,78 @@ def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
 
 class FetchProbe(Probe):
     title = "Timing of data fetches"
+    phase = DATA
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._busy = False
-        self._infos: dict[int, tuple[LoaderInfo, weakref.ref[Any]]] = {}  # by the iterator's id
-        # Set by other probes: called with the batch and its loader's description, if that is known.
-        self.on_batch: list[Any] = []
+        self._loaders: list[tuple[LoaderInfo, Loader]] = []  # each with its description as first seen
+        self._epochs: dict[int, tuple[Epoch, weakref.ref[Any]]] = {}  # by the iterator's id
+        # Set by other probes: called with each batch and the pass that it is from.
+        self.on_batch: list[Callable[[Any, Epoch], None]] = []
+        # Likewise, with a loader and its new iterator.
+        self.on_iterate: list[Callable[[DataLoader[Any], Any, Epoch], None]] = []
 
     def install(self) -> None:
+        self.wrap(*torch_compat.LOADER_NEXT.locate(), self._begin, self._fetched)
         # Starting the workers is part of the wait for data.
         self.wrap(DataLoader, "__iter__", self._begin, self._started)
-        # Private, but the base of every DataLoader's iterator, also of those made before the profile.
-        self.wrap(dataloader._BaseDataLoaderIter, "__next__", self._begin, self._fetched)
 
     def reset(self) -> None:
         self._busy = False
 
-    def _begin(self, source: Any) -> tuple[Any, int, Line] | None:
-        recorder = self.recorder
-        if self._busy or recorder.phase == BACKWARD:
+    def _begin(self, source: Any) -> _Token | None:
+        log, recorder = self.log, self.recorder
+        outer = log.phase
+        if self._busy or outer == BACKWARD:
             return None
         line = calling_line(3)
-        if recorder.phase == OPTIMIZER:
-            recorder.recover()
-        outer = recorder.phase
-        if outer == OTHER:
-            recorder.boundaries.before_fetch(id(source), line)
-        recorder.switch(DATA, line)
+        if outer == OTHER and not recorder.in_update:
+            recorder.boundary(DATA, line, Kind.FETCH, id(source))
+        else:
+            log.switch(DATA, line)
         self._busy = True
         return source, outer, line
 
-    def _started(self, token: tuple[Any, int, Line], iterator: Any, error: BaseException | None) -> None:
+    def _started(self, token: _Token, iterator: Any, error: BaseException | None) -> None:
         loader, outer, line = token
         self._busy = False
         if error is None:
-            self.recorder.stretch.epoch_start = True
-            key, infos = id(iterator), self._infos
-            infos[key] = (
-                self._known(_describe(loader, line)),
-                weakref.ref(iterator, partial(infos.pop, key)),
-            )
-        self.recorder.leave(outer, line)
+            epoch = self._remember(iterator, self._known(_describe(loader, line)))
+            for listener in self.on_iterate:
+                listener(loader, iterator, epoch)
+        self.log.switch(outer, line, Kind.ITERATING if error is None else Kind.SWITCH)
 
-    def _known(self, info: LoaderInfo) -> LoaderInfo:
-        """The run's entry for a loader. One that is built anew for each epoch is listed once."""
-        listed = self.recorder.rank.state.setdefault("loaders", [])
-        for known in listed:
-            if {**known, "training": False} == info:
-                return known
-        if len(listed) < _MOST_LOADERS:
-            listed.append(info)
-        return info
+    def _remember(self, iterator: Any, loader: Loader) -> Epoch:
+        key, epoch = id(iterator), Epoch(loader)
+        self._epochs[key] = epoch, weakref.ref(iterator, partial(self._epochs.pop, key))
+        self.log.add(Kind.MEASURES, ("data_ms", True))
+        return epoch
 
-    def _fetched(self, token: tuple[Any, int, Line], batch: Any, error: BaseException | None) -> None:
+    def _known(self, info: LoaderInfo) -> Loader:
+        for seen, loader in self._loaders:
+            if seen == info:
+                return loader
+        loader = Loader(info.copy())
+        if len(self._loaders) < _MAX_LOADERS:
+            self._loaders.append((info, loader))
+            self.recorder.rank.state.setdefault("loaders", []).append(loader.info)
+        return loader
+
+    def _fetched(self, token: _Token, batch: Any, error: BaseException | None) -> None:
         iterator, outer, line = token
-        recorder = self.recorder
         self._busy = False
+        key = id(iterator)
+        known = self._epochs.get(key)
+        epoch = known[0] if known else self._remember(iterator, Loader({}))  # made before the profile
         if error is None:
-            recorder.boundaries.fetched(id(iterator))
-            stretch = recorder.stretch
-            info, _ = self._infos.get(id(iterator), (None, None))
-            if info is not None:
-                stretch.loaders.append(info)
-            if (samples := _samples(batch, info["batch_size"] if info else None)) is not None:
-                stretch.samples = (stretch.samples or 0) + samples
+            self.recorder.ran |= FETCHED
             for listener in self.on_batch:
-                listener(batch, info)
+                listener(batch, epoch)
+            samples = _samples(batch, epoch.loader.info.get("batch_size"))
+            self.log.switch(outer, line, Kind.FETCHED, (key, epoch, samples))
         elif isinstance(error, StopIteration) and outer == OTHER:
-            recorder.boundaries.exhausted()
-        recorder.leave(outer, line)
+            self.recorder.ran |= ENDED
+            self.log.switch(outer, line, Kind.EXHAUSTED, epoch)
+        else:
+            self.log.switch(outer, line)

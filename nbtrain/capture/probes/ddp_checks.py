@@ -13,20 +13,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbtrain.capture.events import Event
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.probes.base import Probe
 from nbtrain.capture.probes.collectives import CollectiveProbe
 from nbtrain.capture.probes.dataloader import FetchProbe
 from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
-from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.stretch import Stretch
-from nbtrain.devices.base import Later
+from nbtrain.capture.recorder import BACKPROPAGATED, FETCHED, Recorder
+from nbtrain.devices.base import PendingValue
+from nbtrain.devices.torch_compat import collectives_started
 from nbtrain.distributed.placement import DEVICE_VARIABLE
 from nbtrain.record.state import ReplicaInfo
 
-_MOST_SAMPLES = 512
-_MOST_BATCHES = 64
+_MAX_SAMPLES = 512
+_MAX_BATCHES = 64
 _HASHED_VALUES = 1024  # of each tensor of a sample
 _PRIME = 2**31 - 1
 # A collective of more numbers than this carries something other than metrics.
@@ -69,27 +70,20 @@ def hash_rows(tensor: Tensor, rows: int) -> Tensor:
     return (values.long() % _PRIME * weights % _PRIME).sum(dim=1)
 
 
-def _collectives_run() -> int | None:
-    """How many collectives this process has started, also below Python. None if a backend will not say."""
-    try:
-        # All private: torch keeps these counts for its own check that ranks stay in step.
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        backends = [group._get_backend(device) for group in groups for device in group._device_types]
-        return sum(each._get_sequence_number_for_group() for each in {id(b): b for b in backends}.values())
-    except (AttributeError, RuntimeError):
-        return None
-
-
 class ReplicaProbe(Probe):
     title = "Checking how the ranks share their work"
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._info = ReplicaInfo()
-        self._pending: list[Later] = []  # hashes of the batch under way, which may turn out not to train
+        self._pending: list[
+            PendingValue
+        ] = []  # hashes of the batch under way, which may turn out not to train
         self._pending_rows = self._batches = self._samples = self._updates = 0
         self._counting = False  # since the first backward; what comes before it is setting up
         self._expected: int | None = None  # the count of collectives, if none ran but those that we saw
+        self._in_training_pass = False
+        self._epochs: set[object] = set()
         self._numbers = 0  # sent since the last update
 
     def wanted(self) -> bool:
@@ -108,59 +102,65 @@ class ReplicaProbe(Probe):
         recorder.probes[ForwardProbe].on_begin.append(self.guarded(self._on_forward))
         recorder.probes[BackwardProbe].on_begin.append(self.guarded(self._on_backward))
         recorder.probes[UpdateProbe].on_end.append(self.guarded(self._on_update))
-        recorder.on_cut.append(self._on_cut)
+        recorder.before_boundary.append(self._on_boundary)
         recorder.on_totals.append(self.guarded(self._check_traffic))
 
     def _say(self, facts: ReplicaInfo) -> None:
         # Replaced whole, because the writer's thread may be reading it.
         self._info = self.recorder.rank.state["replica"] = {**self._info, **facts}
 
-    def _on_batch(self, batch: Any, loader: object) -> None:
-        if self._samples and self.recorder.stretch.epoch_start:
+    def _on_batch(self, batch: Any, epoch: object) -> None:
+        if self._batches >= _MAX_BATCHES:
+            return
+        new = epoch not in self._epochs
+        self._epochs.add(epoch)
+        if self._samples and new:
             # Samples repeat in a second pass, which would look like sampling with replacement.
-            self._batches = _MOST_BATCHES
+            self._batches = _MAX_BATCHES
         self._hash(batch)
 
     def _on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self.recorder.stretch.fetches:
+        self._in_training_pass = module.training and torch.is_grad_enabled()
+        if not self.recorder.ran & FETCHED:
             self._hash((args, kwargs))
 
     def _hash(self, batch: Any) -> None:
         recorder = self.recorder
         if (
-            self._batches >= _MOST_BATCHES
+            self._batches >= _MAX_BATCHES
             or self._pending
             or not torch.is_grad_enabled()
-            or recorder.capturing
+            or recorder.tracker.capturing
         ):
             return
         self._batches += 1
         with recorder.own_work():
             tensors = list(islice(filter(_can_hash, _tensors(batch)), 4))
-            rows = _MOST_SAMPLES - self._samples
+            rows = _MAX_SAMPLES - self._samples
             # Each is read apart, since they may be on different devices.
             self._pending = [
                 recorder.reader.read(hash_rows(t, rows)) for t in tensors if len(t) == len(tensors[0])
             ]
             self._pending_rows = min(len(tensors[0]), rows) if tensors else 0
 
-    def _on_cut(self, stretch: Stretch) -> None:
-        self._pending = []
+    def _on_boundary(self) -> None:
+        self._pending, self._in_training_pass = [], False
 
     def _on_backward(self, roots: object) -> None:
         if not self._counting:
-            self._counting, self._expected = True, _collectives_run()
+            self._counting, self._expected = True, collectives_started()
         if self._pending:
             parts, self._pending = self._pending, []
             self._samples += self._pending_rows
-            if self._samples >= _MOST_SAMPLES:
-                self._batches = _MOST_BATCHES
-            self.recorder.when_read(parts, lambda stretch: self._arrived(parts))
+            if self._samples >= _MAX_SAMPLES:
+                self._batches = _MAX_BATCHES
+            self.log.when_read(parts, lambda: self._arrived(parts))
 
-    def _arrived(self, parts: list[Later]) -> None:
+    def _arrived(self, parts: list[PendingValue]) -> list[Event]:
         rows = zip(*(part.values or () for part in parts), strict=False)
         hashes = [sum(int(value) * (2 * at + 1) for at, value in enumerate(row)) % _PRIME for row in rows]
         self._say({"samples": [*self._info.get("samples", ()), *hashes]})
+        return []
 
     def _on_collective(self, name: str, args: tuple[Any, ...]) -> None:
         if not self._counting or (self._info.get("exchanges") and self._updates > _WATCHED_UPDATES):
@@ -174,15 +174,15 @@ class ReplicaProbe(Probe):
         if between_two:
             self._say({"exchanges": True, "split_model": True})
         elif max(sizes, default=0) > _METRIC_NUMBERS:
-            stretch, seen = self.recorder.stretch, self._collectives
-            activations = stretch.graphs and not stretch.cold and not stretch.backwards
+            seen = self._collectives
+            activations = self._in_training_pass and not self.recorder.ran & BACKPROPAGATED
             # Under DDP and FSDP, batch norm and contrastive losses gather activations from all the ranks.
             everyone = seen.fsdp or (seen.ddp and args[0].size() == dist.get_world_size())
             split = self._info.get("split_model", False) or (activations and not everyone)
             self._say({"exchanges": True, "split_model": split})
 
-    def _on_update(self, optimizer: Optimizer, slot: int) -> None:
-        if slot or not self._counting:
+    def _on_update(self, optimizer: Optimizer, index: int) -> None:
+        if index or not self._counting:
             return
         self._updates += 1
         if "parameters" not in self._info:
@@ -202,7 +202,7 @@ class ReplicaProbe(Probe):
         """Collectives that Python did not see are DDP's, or those of a model that is split."""
         if not self._updates or self._info.get("exchanges") or not self._collectives.on:
             return
-        seen, count = self._collectives, _collectives_run()
+        seen, count = self._collectives, collectives_started()
         unseen = count is None or self._expected is None or count > self._expected
         self._say({"exchanges": unseen or seen.fsdp or bool(seen.meshes)})
         if unseen and not (seen.ddp or seen.fsdp):

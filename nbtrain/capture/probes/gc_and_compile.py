@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,14 +10,15 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from nbtrain.capture.events import Kind
 from nbtrain.capture.probes.base import Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import describe, is_plumbing
-from nbtrain.capture.stretch import Stretch
+from nbtrain.devices import torch_compat
 from nbtrain.record.state import Recompile
 
-_MOST_RECOMPILES = 16
-_LONGEST_REASON = 200
+_MAX_RECOMPILES = 16
+_MAX_REASON_LENGTH = 200
 
 
 def _adding_clock(into: deque[int]) -> property:
@@ -34,30 +34,25 @@ class _CollectorClock:
     """
 
     def __init__(self) -> None:
-        self._starts, self._stops = deque([0], maxlen=1), deque([0], maxlen=1)
-        marks = type("Marks", (), {"start": _adding_clock(self._starts), "stop": _adding_clock(self._stops)})
+        self._starts, self.stops = deque([0], maxlen=1), deque([0], maxlen=1)
+        marks = type("Marks", (), {"start": _adding_clock(self._starts), "stop": _adding_clock(self.stops)})
         self.callback: Callable[[Any, Any], object] = partial(getattr, marks())
         self._taken = 0
 
     def take_ms(self) -> float:
         """The time since the last call."""
-        total = self._stops[0] - self._starts[0]
+        total = self.stops[0] - self._starts[0]
         if total <= self._taken:  # below it, another thread is in the middle of a collection
             return 0.0
         fresh, self._taken = total - self._taken, total
         return fresh / 1e6
 
 
-def _dynamo_log() -> Any:
-    """Dynamo's private list of its latest compilations. Importing Dynamo would take seconds."""
-    return getattr(sys.modules.get("torch._dynamo.utils"), "_compilation_metrics", ())
-
-
 def _reason(entry: Any) -> str:
     reason = getattr(entry, "recompile_reason", None)
     if reason is None:
         # Before torch 2.7 the reasons are only kept by code object.
-        failures = getattr(sys.modules["torch._dynamo.utils"], "guard_failures", {})
+        failures = torch_compat.guard_failures()
         place = (entry.co_filename, entry.co_firstlineno)
         ours = [
             each for code, each in list(failures.items()) if (code.co_filename, code.co_firstlineno) == place
@@ -66,7 +61,7 @@ def _reason(entry: Any) -> str:
     # "0/1: tensor 'x' size mismatch ...  # the source line"
     first, _, rest = str(reason).partition("\n")[0].partition(": ")
     text = rest if "/" in first and " " not in first else f"{first}: {rest}" if rest else first
-    return text.partition("  #")[0].strip()[:_LONGEST_REASON]
+    return text.partition("  #")[0].strip()[:_MAX_REASON_LENGTH]
 
 
 class PauseProbe(Probe):
@@ -74,45 +69,51 @@ class PauseProbe(Probe):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
+        self.compiles = 0
         self._collector = _CollectorClock()
-        self._last_compiled = next(reversed(_dynamo_log()), None)
+        self._seen_stops = 0
+        self._last_compiled = next(reversed(torch_compat.compilations()), None)
 
     def install(self) -> None:
         gc.callbacks.append(self._collector.callback)
         self.undo(self._uninstall)
-        self.recorder.count("gc_ms")
-        self.recorder.count("compiles")
-        self.recorder.on_cut.append(self._book)
-        self.recorder.on_finish.append(self._book)
+        self._measures(True)
+        self.recorder.before_boundary.append(self._book)
+
+    def _measures(self, measured: bool) -> None:
+        for column in ("gc_ms", "compiles"):
+            self.log.add(Kind.MEASURES, (column, measured))
 
     def _uninstall(self) -> None:
         if self._collector.callback in gc.callbacks:
             gc.callbacks.remove(self._collector.callback)
 
-    def _book(self, stretch: Stretch) -> None:
-        # Not `guarded`: this runs in every step, inside a cut, where Dynamo is suspended already.
+    def _book(self) -> None:
+        # Not `guarded`: this runs in every step, where Dynamo is suspended already.
         try:
-            if (ms := self._collector.take_ms()) and self.on and stretch.marks:
-                # What came after the last step's last phase is not part of it.
-                self.recorder.count("gc_ms", min(ms, max(stretch.marks[-1][1] - stretch.start, 0.0) * 1e3))
-            log = _dynamo_log()
+            if self._collector.stops[0] != self._seen_stops:
+                self._seen_stops = self._collector.stops[0]
+                if (ms := self._collector.take_ms()) and self.on:
+                    self.log.add(Kind.COUNT, ("gc_ms", ms))
+            log = torch_compat.compilations()
             if log and log[-1] is not self._last_compiled and self.on:
                 self._book_compiles(list(log))
         except Exception as error:
-            self.recorder.rows.counted.clear()
-            self.fail(error)
+            self._measures(False)
+            self.turn_off(error)
 
     def _book_compiles(self, log: list[Any]) -> None:
         seen = next((index for index, entry in enumerate(log) if entry is self._last_compiled), -1)
         self._last_compiled = log[-1]
         # Entries with no frame are backward graphs and autotuning, which belong to a frame's compilation.
         frames = [entry for entry in log[seen + 1 :] if entry.co_name]
-        self.recorder.count("compiles", len(frames))
+        self.log.add(Kind.COUNT, ("compiles", len(frames)))
+        self.compiles += len(frames)
         for entry in frames:
             if entry.cache_size:
                 known = self.recorder.rank.state.setdefault("recompiles", [])
                 recompile = Recompile(reason=_reason(entry))
                 if not is_plumbing(entry.co_filename):
                     recompile["location"] = describe((entry.co_filename, entry.co_firstlineno))
-                if len(known) < _MOST_RECOMPILES:
+                if len(known) < _MAX_RECOMPILES:
                     known.append(recompile)

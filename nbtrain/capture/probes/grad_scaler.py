@@ -12,10 +12,11 @@ from nbtrain.capture.probes.base import After, Before, Probe
 from nbtrain.capture.probes.gradients.monitor import GradientProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.recorder import Recorder
+from nbtrain.devices import torch_compat
 
 
 class ScalerProbe(Probe):
-    title = "Following of the loss scaler"
+    title = "GradScaler tracking, without which loss and grad_norm may be scaled,"
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -24,11 +25,11 @@ class ScalerProbe(Probe):
         self._updates: UpdateProbe = recorder.probes[UpdateProbe]
 
     def install(self) -> None:
-        observers: dict[str, tuple[Before, After]] = {
+        observers: dict[str, tuple[Before, After | None]] = {
             "scale": (self._before_scale, self._after_scale),
-            "unscale_": (self._before_unscale, self.leave),
+            "unscale_": (self._before_unscale, None),
             "step": (self._before_step, self._after_step),
-            "update": (self._before_unscale, self.leave),
+            "update": (self._before_unscale, None),
         }
         # FSDP's scaler has methods of its own.
         kinds: list[type] = [GradScaler]
@@ -38,20 +39,20 @@ class ScalerProbe(Probe):
                 self.wrap(kind, name, *observers[name])
 
     def _before_scale(self, scaler: GradScaler, outputs: Any) -> tuple[GradScaler, Any] | None:
-        return (scaler, outputs) if scaler.is_enabled() and not self.recorder.capturing else None
+        return (scaler, outputs) if scaler.is_enabled() and not self.recorder.tracker.capturing else None
 
     def _after_scale(self, token: tuple[GradScaler, Any], result: Any, error: BaseException | None) -> None:
         scaler, loss = token
-        # Private, because `get_scale()` waits for the device.
-        if error is None and scaler._scale is not None:
-            read = self.recorder.reader.read
-            scale = self._gradients.scale = read(scaler._scale)
+        if error is None and (factor := torch_compat.loss_scale(scaler)) is not None:
+            # Copies, because both may be changed in place before the update sends them.
+            hold = self.recorder.reader.hold
+            scale = self._gradients.scale = hold(factor.clone())
             is_scalar = isinstance(loss, Tensor) and loss.numel() == 1
-            self._backward.losses.scaled(result, read(loss) if is_scalar else None, scale)
+            self._backward.scaled(result, hold(loss.detach().clone()) if is_scalar else None, scale)
 
     def _before_unscale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         self._gradients.scale = None
-        self._backward.losses.forget_scaled()
+        self._backward.forget_scaled()
         return self._updates.enter() if scaler.is_enabled() else None
 
     def _before_step(self, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,12 +60,11 @@ class ScalerProbe(Probe):
             return None
         # Accelerate and Lightning pass wrappers that keep the real optimizer in `.optimizer`.
         real = getattr(optimizer, "optimizer", optimizer)
-        return real, self.recorder.boundaries.updates, self._updates.enter()
+        return real, self.recorder.updates, self._updates.enter()
 
     def _after_step(self, token: tuple[Any, int, Any], result: Any, error: BaseException | None) -> None:
         optimizer, updates_before, entered = token
-        self.recorder.recover()
-        if error is None and self.recorder.boundaries.updates == updates_before and self._updates.on:
+        if error is None and self.recorder.updates == updates_before and self._updates.on:
             self._updates.skip(optimizer)
         if entered is not None:
-            self.leave(entered)
+            self.log.switch(*entered)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.variables import name_of
+from nbtrain.devices.torch_compat import compiled_from, is_compiled, own_parameters
 from nbtrain.record.state import ModelInfo
 
-_MOST_DESCRIBED = 16
+_MAX_DESCRIBED = 64
+_MAX_AT_HAND = 16
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
 _WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -23,7 +27,7 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, str | None]:
     wrapper = None
     while True:
         parallel = next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
-        inner = module.module if parallel else dict(module._modules.items()).get("_orig_mod")
+        inner = module.module if parallel else compiled_from(module)
         if not isinstance(inner, nn.Module):
             return module, wrapper
         module, wrapper = inner, wrapper or parallel
@@ -34,27 +38,31 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def _describe(module: nn.Module, parameters: list[nn.Parameter]) -> ModelInfo:
+def _describe(module: nn.Module, parameters: list[nn.Parameter], variable: str | None) -> ModelInfo:
     inner, wrapper = unwrapped(module)
     kind = parameters[0].device.type
     autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return ModelInfo(
+    info = ModelInfo(
         name=type(inner).__name__,
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         dtype=str(parameters[0].dtype).removeprefix("torch."),
         autocast=str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if autocast else None,
-        compiled=any(
-            "_orig_mod" in part._modules or vars(part).get("_compiled_call_impl") for part in module.modules()
-        ),
+        compiled=any(map(is_compiled, module.modules())),
         wrapper=wrapper,
     )
+    if variable is not None:
+        info["variable"] = variable
+    return info
 
 
 class Model:
-    def __init__(self, module: weakref.ref[nn.Module], first: Tensor | None) -> None:
+    def __init__(self, module: weakref.ref[nn.Module], first: Tensor | None, first_update: int) -> None:
         self.module = module
         self.has_parameters = first is not None
+        self.first_update = first_update  # how many updates the run had made when it was first called
+        self.index: int | None = None  # in the run's list of models
+        self.variable: str | None = None
         self.lazy = False  # its first call will make its parameters, so it is met again
         # A weak reference to the tensor itself would make `torch.utils.swap_tensors`, and so `.to()`, fail.
         self._holder: Callable[[], Any] = lambda: None
@@ -62,14 +70,14 @@ class Model:
         self._device = None if first is None else first.device
         root = module()
         for part in root.modules() if root is not None and first is not None else ():
-            if name := next((name for name, held in part._parameters.items() if held is first), None):
+            if name := next((name for name, held in own_parameters(part).items() if held is first), None):
                 self._holder, self._name = weakref.ref(part), name
                 break
 
     def has_moved(self) -> bool:
         try:
-            return self.lazy or bool(self._holder()._parameters[self._name].device != self._device)
-        except (AttributeError, KeyError, RuntimeError):  # that parameter is gone, or there never was one
+            return self.lazy or bool(own_parameters(self._holder())[self._name].device != self._device)
+        except (TypeError, AttributeError, KeyError, RuntimeError):  # that parameter is gone, or never was
             return False
 
 
@@ -77,48 +85,97 @@ class Models:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.known: dict[int, Model] = {}
+        self.recent: dict[int, Model] = {}  # those called since the last update
         # Set by other probes: called with each module that has parameters, when it is first seen.
         self.on_meet: list[Callable[[nn.Module], None]] = []
+        self._last_taken: list[Model] = []
 
     def meet(self, module: nn.Module) -> Model:
-        key, known = id(module), self.known
-        first_sight = key not in known
-        new = first_sight or known[key].lazy
+        key, known, recorder = id(module), self.known, self._recorder
+        old = known.get(key)
         parameters = list(module.parameters())
         # By id, because some modules define their own equality and hash.
-        reference = weakref.ref(module, partial(known.pop, key))
-        model = known[key] = Model(reference, parameters[0] if parameters else None)
+        reference = weakref.ref(module, partial(self._forget, key))
+        first_update = recorder.updates if old is None else old.first_update
+        model = known[key] = Model(reference, parameters[0] if parameters else None, first_update)
         model.lazy = any(map(nn.parameter.is_lazy, parameters))
-        if parameters:
-            places = dict.fromkeys(parameter.device for parameter in parameters)
-            for device in sorted(places, key=lambda device: device.type == "cpu"):
-                self._recorder.link.see(device)
-            for index in getattr(module, "device_ids", ()) if isinstance(module, nn.DataParallel) else ():
-                self._recorder.link.see(torch.device("cuda", index))
-        described = self._recorder.rank.state.setdefault("models", []) if parameters else []
-        if parameters and new and not model.lazy and len(described) < _MOST_DESCRIBED:
-            described.append(_describe(module, parameters))
-        for listener in self.on_meet if parameters and first_sight else ():
+        if not parameters:
+            return model
+        places = dict.fromkeys(parameter.device for parameter in parameters)
+        for device in sorted(places, key=lambda device: device.type == "cpu"):
+            recorder.tracker.see(device)
+        for index in getattr(module, "device_ids", ()) if isinstance(module, nn.DataParallel) else ():
+            recorder.tracker.see(torch.device("cuda", index))
+        if old is None:
+            model.variable = name_of(module) or name_of(unwrapped(module)[0])
+        else:
+            model.variable, model.index = old.variable, old.index
+        described = recorder.rank.state.setdefault("models", [])
+        if (old is None or old.lazy) and not model.lazy and len(described) < _MAX_DESCRIBED:
+            model.index = len(described)
+            described.append(_describe(module, parameters, model.variable))
+        for listener in self.on_meet if old is None else ():
             listener(module)
         return model
 
-    def __iter__(self) -> Iterator[nn.Module]:
-        for model in list(self.known.values()):
-            if model.has_parameters and (module := model.module()) is not None:
-                yield module
+    def _forget(self, key: int, reference: object) -> None:
+        self.known.pop(key, None)
+        self.recent.pop(key, None)
 
-    def parameter_names(self) -> dict[int, str]:
-        """The name of each parameter, by id. With several models, each name starts with its model's."""
-        roots = [unwrapped(module)[0] for module in self]
-        parts = {id(part) for root in roots for part in root.modules() if part is not root}
-        roots = list({id(root): root for root in roots if id(root) not in parts}.values())
-        trained = [root for root in roots if any(p.grad is not None for p in root.parameters())] or roots
-        kinds = [type(root).__name__ for root in roots]
+    def __iter__(self) -> Iterator[nn.Module]:
+        return _modules(self.known.values())
+
+    def take_recent(self) -> list[nn.Module]:
+        """Those called since the last call; if there were none, as for a second loss, the same again."""
+        if self.recent:
+            self._last_taken, self.recent = list(self.recent.values()), {}
+        return list(_modules(self._last_taken))
+
+    def _at_hand(self) -> list[Model]:
+        """The models of the training that is under way. A run may keep thousands of earlier ones alive."""
+        latest = list(islice(reversed(self.known.values()), _MAX_AT_HAND))
+        return list(dict.fromkeys([*reversed(latest), *self.recent.values()]))
+
+    def holding(self, parameters: Collection[int]) -> list[Model]:
+        """The models that have one of the parameters with these ids."""
+        found = ((model, model.module()) for model in self._at_hand())
+        return [
+            model
+            for model, module in found
+            if module is not None and any(id(each) in parameters for each in module.parameters())
+        ]
+
+    def modules_holding(self, parameters: Collection[int]) -> list[nn.Module]:
+        return list(_modules(self.holding(parameters)))
+
+    def parameter_names(self, parameters: Collection[int]) -> dict[int, str]:
+        """By id, in the models' order. Where several models train, each name starts with its model's."""
+        holders = self.holding(parameters)
+        since = min((model.first_update for model in holders), default=0)
+        # Models that ran beside these: not those of an earlier fold, and not a frozen teacher.
+        beside = [m for m in self._at_hand() if m.first_update >= since or m in self.recent.values()]
+        roots = {
+            id(root): (root, model)
+            for model in dict.fromkeys([*beside, *holders])
+            for root in (unwrapped(module)[0] for module in _modules([model]))
+            if model in holders
+            or any(each.requires_grad and each.grad is not None for each in root.parameters())
+        }
+        parts = {id(part) for root, _ in roots.values() for part in root.modules() if part is not root}
+        outermost = [pair for key, pair in roots.items() if key not in parts]
+        labels = [model.variable or type(root).__name__ for root, model in outermost]
         names: dict[int, str] = {}
-        for index, root in enumerate(roots):
-            kind = kinds[index]
-            label = kind if kinds.count(kind) == 1 else f"{kind}{kinds[:index].count(kind)}"
-            prefix = f"{label}." if len(trained) > 1 or root is not trained[0] else ""
+        for index, (root, _) in enumerate(outermost):
+            label = labels[index]
+            label += "" if labels.count(label) == 1 else str(labels[:index].count(label))
             for name, parameter in root.named_parameters():
-                names.setdefault(id(parameter), prefix + plain_name(name))
+                names.setdefault(
+                    id(parameter), (f"{label}." if len(outermost) > 1 else "") + plain_name(name)
+                )
         return names
+
+
+def _modules(models: Iterable[Model]) -> Iterator[nn.Module]:
+    for model in list(models):
+        if model.has_parameters and (module := model.module()) is not None:
+            yield module

@@ -1,9 +1,8 @@
-"""The `optimizer` phase, and each update's loss, gradient norm and learning rate."""
+"""The `optimizer` phase, and each update's gradient norm and learning rate."""
 
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -11,38 +10,38 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.profiler import record_function
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nbtrain.capture.compiling import uncompiled
-from nbtrain.capture.losses import first_value
-from nbtrain.capture.probes.backward import BackwardProbe
-from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.events import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    HOST_ONLY,
+    OPTIMIZER,
+    OTHER,
+    OVERHEAD,
+    SHARED,
+    Event,
+    Kind,
+    untimed,
+)
+from nbtrain.capture.probes.backward import BackwardProbe, first_value
+from nbtrain.capture.probes.base import Probe, patching
 from nbtrain.capture.probes.forward import ForwardProbe
-from nbtrain.capture.probes.gradients.monitor import GradientProbe, Layers, Norms
-from nbtrain.capture.probes.gradients.update_ratios import WeightSample
-from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.slots import Slots
-from nbtrain.capture.source_lines import Line, calling_line
-from nbtrain.capture.stretch import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, OVERHEAD, Stretch
-from nbtrain.devices import clock
-from nbtrain.devices.base import Later
+from nbtrain.capture.probes.gradients.monitor import GradientProbe, Measurement
+from nbtrain.capture.probes.optimizers import Optimizers, Tracked, parameters_of
+from nbtrain.capture.recorder import ENDED, FETCHED, MEMORY_READ, UPDATED, Recorder
+from nbtrain.capture.source_lines import NOWHERE, Line, calling_line, calling_stack
+from nbtrain.devices import clock, torch_compat
+from nbtrain.devices.base import PendingValue
+from nbtrain.devices.torch_compat import TRACING, compiler_flags, set_dynamo, uncompiled
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
-# Update-to-weight ratios may take about this share of the run's time.
-_RATIO_BUDGET = 1 / 1000
-# A step gets a second look at memory, so that the last one's peak ends with it, if it is long enough for that
-# to cost little. A loader that runs out ends the last step anyway, so with one the bar is higher.
+# A step gets a second reading of memory, so that the last one's peak ends with it, if it is long enough for
+# that to cost little. A loader that runs out ends the last step anyway, so with one the bar is higher.
 _SLOW_STEP_S, _SLOW_FETCHED_STEP_S = 0.002, 0.05
-
-
-def _steps_on_stack() -> int:
-    frame: FrameType | None = sys._getframe(1)
-    count = 0
-    while frame is not None:
-        count += frame.f_code is _STEP_WRAPPER
-        frame = frame.f_back
-    return count
 
 
 @uncompiled
@@ -51,251 +50,338 @@ def _evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return closure(*args, **kwargs)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-class _Underway:
+class _Update:
     """One update, from the start of `step()` until its values have arrived."""
 
-    total: float | None = None  # the gradient norm, where it is known at once
-    norms: Norms | None = None
-    layers: Layers | None = None
-    weights: WeightSample | None = None
-    sampled = False
+    measured = False
     skipped = False
-    found_inf: Later | None = None
-    evaluations = 0
+    evaluations = 0  # of its closure
+    watches_closure = False
+    norm: float | None = None  # where it is known at once
+    gradients: Measurement | None = None
+    found_inf: PendingValue | None = None
+    rates: Sequence[Any] = ()
     parameters: Sequence[int] = ()  # their ids, where the loss depends on them
     waits = False  # some of its values are on their way from a device
 
-    def __init__(self, slot: int, outer: int, line: Line) -> None:
-        self.slot, self.outer, self.line = slot, outer, line
-        self.rates: list[Any] = []
+    def __init__(self, tracked: Tracked, outer: int, line: Line) -> None:
+        self.tracked, self.outer, self.line = tracked, outer, line
 
 
 class UpdateProbe(Probe):
+    """torch runs every `step()` and `zero_grad()` inside a `record_function` block, so it watches those.
+
+    Global optimizer hooks would be simpler. But they are among Dynamo's guards, so a compiled step would be
+    compiled again; adding one crashes a step on another thread; and they are not told when a step raises.
+    """
+
     title = "Timing of optimizer steps"
+    phase = OPTIMIZER
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._backward: BackwardProbe = recorder.probes[BackwardProbe]
-        self._losses = self._backward.losses
         self._gradients: GradientProbe = recorder.probes[GradientProbe]
-        self._slots = Slots(recorder.rank)
-        self._underway: _Underway | None = None
-        self._depth = 0
+        self._models = recorder.probes[ForwardProbe].models
+        self.optimizers = Optimizers(recorder, self._models)
+        self._update: _Update | None = None
+        self._open: dict[int, Any] = {}  # what ends each block that is being observed, by its id
+        self._stepped = 0  # a bit for each optimizer that has, since the last boundary
         self._any_zeroed = False  # gradients were thrown away since the last update
         self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
-        self._without_optimizer = self._gradients.guarded(self._after_backward)
-        # Set by other probes: called with each optimizer and its slot, just before and after it steps.
+        # Set by other probes: called with each optimizer and its index, just before and after it steps.
         self.on_begin: list[Callable[[Optimizer, int], None]] = []
         self.on_end: list[Callable[[Optimizer, int], None]] = []
 
     def install(self) -> None:
-        self.undo(register_optimizer_step_pre_hook(self.guarded(self._before_step)).remove)
-        self.undo(register_optimizer_step_post_hook(self.guarded(self._after_step)).remove)
-        self.wrap(Optimizer, "zero_grad", self._before_zeroing, self.leave)
-        self.wrap(nn.Module, "zero_grad", self._before_zeroing, self.leave)
-        if self.recorder.options.grad_norms:
-            self._backward.on_end.append(self._without_optimizer)
-        self.recorder.on_recover = self._recover
+        with patching:
+            self.patch(record_function, "__enter__", self._entering(record_function.__enter__))
+            self.patch(record_function, "__exit__", self._exiting(record_function.__exit__))
+        self.wrap(nn.Module, "zero_grad", self._before_zeroing)
+        self._backward.on_end.append(self._after_backward)
 
     def reset(self) -> None:
-        self._underway, self._depth = None, 0
+        self._update, self.recorder.in_update = None, False
+        self._open.clear()
 
     def enter(self) -> tuple[int, Line] | None:
         """Begin optimizer work that is not an update."""
-        if self.recorder.phase != OTHER:
+        if self.log.phase != OTHER:
             return None
-        line = calling_line(4)
-        return self.recorder.switch(OPTIMIZER, line), line
-
-    def _before_zeroing(self, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self._losses.pending and not self._losses.muted and self.recorder.phase != BACKWARD:
-            self._losses.zeroed(owner.parameters() if isinstance(owner, nn.Module) else _parameters(owner))
-            self._any_zeroed = True
-        return self.enter()
+        line = calling_line(3)
+        return self.log.switch(OPTIMIZER, line), line
 
     def skip(self, optimizer: Optimizer) -> None:
         """The loss scaler did not call `optimizer.step()`."""
-        update = self._begin(optimizer, calling_line())
+        update = self.begin(optimizer)
         update.skipped = True
-        self._measure(optimizer, update)
-        self._end(update)
+        self.measure(optimizer, update)
+        self.end(optimizer, update)
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = self.recorder
-        if recorder.thread != get_ident() or recorder.phase in (BACKWARD, DATA):
-            return None
-        if self._depth:
-            # A subclass calling `super().step()`, or a wrapper around another optimizer.
-            if _steps_on_stack() > 1:
-                self._depth += 1
-                return None
-            self._abandon()
-        update = self._underway = self._begin(optimizer, calling_line(4))
-        self._depth = 1
-        for listener in self.on_begin:
-            listener(optimizer, update.slot)
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if closure is None or not callable(closure):
-            self._measure(optimizer, update)
-            return None
-        observed = functools.partial(self._closure_call, closure)
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": observed}
-        return (args[0], observed, *args[2:]), kwargs
+    def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
+        log, modes = self.log, torch_compat.DISPATCH_MODE_COUNT.get_or(int)
 
-    def _before_closure(self, *args: Any, **kwargs: Any) -> _Underway | None:
-        if self._underway is not None:
-            self._losses.muted = self._underway.evaluations > 0
-        return self._underway
+        def __enter__(block: Any) -> Any:
+            if (
+                not is_dynamo_compiling()
+                and block.name[:10] == "Optimizer."
+                and log.thread == get_ident()
+                and self.on
+                and not (compiler_flags.get(TRACING) or (modes() and torch_compat.tracing_with_stand_ins()))
+            ):
+                dynamo, outer = set_dynamo(None), log.phase
+                try:
+                    frame: Any = sys._getframe(1)
+                    while frame.f_code is code:  # an enclosing profile's
+                        frame = frame.f_back
+                    if frame.f_code is _STEP_WRAPPER:
+                        self._before_step(block, frame)
+                    elif frame.f_code.co_name == "zero_grad":
+                        self._before_zero_grad(block, frame)
+                except Exception as error:
+                    self.recover(error, outer)
+                except KeyboardInterrupt:
+                    self.recorder.interrupted()
+                    raise
+                finally:
+                    if dynamo is not None:
+                        set_dynamo(dynamo)
+            return enter(block)
 
-    def _after_closure(self, update: _Underway, result: Any, error: BaseException | None) -> None:
-        self._losses.muted = False
-        update.evaluations += 1
-        optimizer = self._slots.optimizer(update.slot)
-        if update.evaluations == 1 and error is None and optimizer is not None:
-            self._measure(optimizer, update)
+        code = __enter__.__code__
+        return uncompiled(__enter__)
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        recorder = self.recorder
-        if not self._depth or recorder.thread != get_ident() or recorder.phase in (BACKWARD, DATA):
-            return
-        self._depth -= 1
-        update = self._underway
-        if not self._depth and update is not None:
-            self._underway = None
-            for listener in self.on_end:
-                listener(optimizer, update.slot)
-            self._end(update)
+    def _exiting(self, exit: Callable[..., Any]) -> Callable[..., Any]:
+        log, blocks = self.log, self._open
 
-    def _recover(self) -> None:
-        if self._depth and not _steps_on_stack():
-            self._abandon()
+        def __exit__(block: Any, kind: Any, raised: BaseException | None, traceback: Any) -> Any:
+            result = exit(block, kind, raised, traceback)
+            if not is_dynamo_compiling() and blocks and (token := blocks.pop(id(block), None)) and log.thread:
+                dynamo = set_dynamo(None)
+                try:
+                    if raised is not None:
+                        self.recorder.blame(raised)
+                    if type(token) is tuple:
+                        log.switch(*token)
+                    else:
+                        self._after_step(token, raised)
+                    self.failures = 0
+                except Exception as error:
+                    self.recover(error)
+                except KeyboardInterrupt:
+                    self.recorder.interrupted()
+                    raise
+                finally:
+                    if dynamo is not None:
+                        set_dynamo(dynamo)
+            return result
 
-    def _abandon(self) -> None:
-        """`step()` raised, and the user's code carried on."""
-        update, self._underway, self._depth = self._underway, None, 0
-        if update is not None:
-            self.recorder.when_read([], lambda stretch: self._losses.take())
-            self.recorder.switch(update.outer)
+        return uncompiled(__exit__)
 
-    def _begin(self, optimizer: Optimizer, line: Line) -> _Underway:
-        recorder = self.recorder
-        slot, outer = self._slots.of(optimizer), recorder.phase
-        if self._without_optimizer in self._backward.on_end:
-            self._backward.on_end.remove(self._without_optimizer)
-        recorder.boundaries.before_update(slot, line)
-        if outer == FORWARD and recorder.phase != FORWARD:
-            outer = OTHER
-        recorder.switch(OPTIMIZER, line)
-        return _Underway(slot, outer, line)
-
-    def _measure(self, optimizer: Optimizer, update: _Underway) -> None:
-        """Read the rates and gradients that the update is about to use."""
-        recorder, gradients = self.recorder, self._gradients
-        if recorder.capturing:
-            return
-        self._losses.pending = False
-        if self._any_zeroed:
-            self._any_zeroed, update.parameters = False, list(map(id, _parameters(optimizer)))
-        for group in optimizer.param_groups:
-            rate = group.get("lr")
-            if type(rate) is not float:
-                update.waits = True
-                rate = recorder.reader.read(rate) if isinstance(rate, Tensor) else rate
-            update.rates.append(rate)
-        # A GradScaler leaves this and `grad_scale` on a fused optimizer, which unscales and skips by itself.
-        if "found_inf" in optimizer.__dict__ and isinstance(found := vars(optimizer)["found_inf"], Tensor):
-            update.found_inf, update.waits = recorder.reader.read(found), True
-        if gradients.clip_norm is not None:
-            if update.slot == 0:
-                recorder.rank.state["clip_norm"] = gradients.clip_norm
-            gradients.clip_norm = None
-        if recorder.options.grad_norms and gradients.on:
-            recorder.switch(OVERHEAD)
-            try:
-                update.total = None if update.waits else gradients.quick_total(optimizer, update.slot)
-                if update.total is None:
-                    self._measure_gradients(optimizer, update)
-            except Exception as error:
-                update.norms = update.weights = None
-                gradients.fail(error)
-            recorder.switch(OPTIMIZER)
-
-    def _measure_gradients(self, optimizer: Optimizer, update: _Underway) -> None:
-        gradients, scale = self._gradients, vars(optimizer).get("grad_scale")
-        parameters = _parameters(optimizer)
-        update.waits = True
-        update.norms = gradients.measure(
-            parameters, self.recorder.reader.read(scale) if isinstance(scale, Tensor) else None
-        )
-        layers = update.layers = gradients.layers(update.slot, parameters)
-        update.sampled = layers.is_due()
-        if update.sampled and not update.skipped and (began := clock.now()) >= layers.next_ratios:
-            update.weights = WeightSample(parameters)
-            # Finishing costs about twice as much as beginning.
-            layers.next_ratios = began + 3 * (clock.now() - began) / _RATIO_BUDGET
-
-    def _end(self, update: _Underway) -> None:
-        recorder = self.recorder
-        stretch = recorder.stretch
-        if update.waits or recorder.backlog.awaited:
-            self._await(update)
+    def _before_zero_grad(self, block: Any, frame: FrameType) -> None:
+        log = self.log
+        if self._backward.loss_pending or log.mark is not None:
+            arguments = frame.f_locals
+            token = self._before_zeroing(arguments["self"], arguments.get("set_to_none", False))
         else:
-            loss = self._losses.take(update.parameters)
-            stretch.updates.append((update.slot, loss, update.total, update.rates, update.skipped))
-        bar = _SLOW_FETCHED_STEP_S if stretch.fetches else _SLOW_STEP_S
-        slow = recorder.meters.watch is not None and clock.now() - stretch.start > bar
-        if slow:
-            recorder.switch(OVERHEAD)
-            recorder.lap_memory()
-        recorder.leave(update.outer, update.line)
-        recorder.lapped = slow
+            token = self.enter()
+        if token is not None:
+            self._open[id(block)] = token
 
-    def _await(self, update: _Underway) -> None:
-        recorder = self.recorder
-        recorder.switch(OVERHEAD)
-        laters: list[Any] = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
-        if update.norms is not None:
-            laters += update.norms.laters()
-        if update.weights is not None:
-            laters += update.weights.finish(recorder.reader)
-        if any(later.values == [] for later in laters):
-            # The reader was full. The update still counts, and must take its loss with it.
-            laters, update.rates, update.norms, update.found_inf = [], [], None, None
-        recorder.when_read(laters, lambda stretch: self._arrived(stretch, update))
+    def _before_zeroing(self, owner: Any, set_to_none: bool = True, *args: Any, **kwargs: Any) -> Any:
+        log, backward = self.log, self._backward
+        if backward.loss_pending and not backward.muted and log.phase != BACKWARD:
+            parameters = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
+            if (first := next((p for p in parameters if p.requires_grad), None)) is not None:
+                log.add(Kind.ZEROED, id(first))
+                self._any_zeroed = True
+        if log.phase != OTHER or not set_to_none:
+            return self.enter()
+        # Dropping the gradients launches nothing, so it needs no marks on the device.
+        line = calling_line(3)
+        return log.switch(OPTIMIZER, line, mark=SHARED), line, Kind.SWITCH, None, False, HOST_ONLY
 
-    def _arrived(self, stretch: Stretch, update: _Underway) -> None:
-        skipped = update.skipped or (update.found_inf is not None and first_value(update.found_inf) != 0)
-        rates = [
-            first_value(rate) if hasattr(rate, "values") else float(rate)
-            for rate in update.rates
-            if rate is not None
-        ]
-        total, layers = update.total, update.layers
-        if update.norms is not None and layers is not None:
-            total, each = self._gradients.total(update.norms, layers)
-            if layers.idle:
-                layers.idle = {key: name for key, name in layers.idle.items() if not each.get(key)}
-            first_bad = total is not None and not (math.isfinite(total) or skipped or layers.seen_non_finite)
-            layers.seen_non_finite |= first_bad
-            if update.sampled or first_bad:
-                ratios = None if update.weights is None or skipped else update.weights.by_parameter()
-                self._gradients.keep(stretch, layers, each, ratios)
-        stretch.updates.append((update.slot, self._losses.take(update.parameters), total, rates, skipped))
+    def _before_step(self, block: Any, frame: FrameType) -> None:
+        phase = self.log.phase
+        if phase in (BACKWARD, DATA):
+            return
+        variables = frame.f_locals
+        args, kwargs = variables["args"], variables["kwargs"]
+        optimizer, update = args[0], self._update
+        # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
+        outermost = update is None
+        has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
+        if update is None:
+            update = self._update = self._open[id(block)] = self.begin(optimizer, waits=has_closure)
+            self.recorder.in_update = True
+            for listener in self.on_begin:
+                listener(optimizer, update.tracked.index)
+        if not has_closure:
+            if outermost:
+                self.measure(optimizer, update)
+        elif variables["func"].__module__.startswith("torch.optim.") and not update.watches_closure:
+            self._watch_closure(optimizer, update)
+
+    def _watch_closure(self, optimizer: Optimizer, update: _Update) -> None:
+        """Only torch's own optimizers get a stand-in for their closure: they do nothing but call it."""
+
+        @uncompiled
+        def replace(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # Not yet removed: torch is in the middle of its hooks.
+            if update is not self._update:
+                return None
+            if "closure" in kwargs:
+                return args, {**kwargs, "closure": functools.partial(self._closure_call, kwargs["closure"])}
+            return (args[0], functools.partial(self._closure_call, args[1]), *args[2:]), kwargs
+
+        update.watches_closure = True
+        self._unhook()
+        self._hook = optimizer.register_step_pre_hook(replace)
+
+    _hook: Any = None
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _before_closure(self, *args: Any, **kwargs: Any) -> tuple[_Update, int] | None:
+        update = self._update
+        self._unhook()
+        if update is None:
+            return None
+        self._backward.muted = update.evaluations > 0
+        return update, self.log.switch(OTHER, update.line)
+
+    def _after_closure(self, token: tuple[_Update, int], result: Any, error: BaseException | None) -> None:
+        update, outer = token
+        self._backward.muted = False
+        update.evaluations += 1
+        optimizer = update.tracked.optimizer()
+        self.log.switch(outer, update.line)
+        if error is None and optimizer is not None and not update.measured:
+            self.measure(optimizer, update)
 
     def _after_backward(self) -> None:
-        """Until an optimizer shows itself, each backward is a step, and the norm is that of the models."""
-        recorder, gradients = self.recorder, self._gradients
-        recorder.switch(OVERHEAD)
-        models = recorder.probes[ForwardProbe].models
-        parameters = {id(parameter): parameter for model in models for parameter in model.parameters()}
-        norms = gradients.measure(parameters.values(), gradients.scale)
+        update = self._update
+        if update is None:
+            if not self.recorder.updates:
+                self._gradients.measure_models()
+        elif not update.watches_closure and (optimizer := update.tracked.optimizer()) is not None:
+            # Another library's optimizer is evaluating its closure. The first evaluation counts.
+            if not update.measured:
+                self.measure(optimizer, update)
+            self._backward.muted = True
 
-        def arrived(stretch: Stretch) -> None:
-            stretch.grad_norm = gradients.total(norms)[0]
+    def _after_step(self, update: _Update, error: BaseException | None) -> None:
+        optimizer = update.tracked.optimizer()
+        self._update, self.recorder.in_update, self._backward.muted = None, False, False
+        if update.watches_closure:
+            self._unhook()
+        if error is not None or optimizer is None:
+            self.log.add(Kind.ABANDONED)
+            self.log.switch(update.outer, update.line)
+            return
+        if not update.measured:
+            self.measure(optimizer, update)
+        for listener in self.on_end:
+            listener(optimizer, update.tracked.index)
+        self.end(optimizer, update)
 
-        recorder.when_read(norms.laters(), arrived)
+    def begin(self, optimizer: Optimizer, *, waits: Any = False) -> _Update:
+        """With `waits`, the gradients are not there yet."""
+        log, recorder = self.log, self.recorder
+        line, outer, stack = calling_line(3), log.phase, None
+        tracked = self.optimizers.known.get(id(optimizer))
+        if tracked is None:
+            log.switch(OVERHEAD, line)
+            tracked, stack = self.optimizers.meet(optimizer), calling_stack()
+        bit, ran = 1 << tracked.index, recorder.ran
+        if not ran & UPDATED:
+            self._stepped = 0
+        elif outer == FORWARD and self._stepped & bit:
+            outer = OTHER  # the training loop itself is in a module's `forward`, so look through that module
+        self._stepped |= bit
+        tracked.updates += 1
+        recorder.updates += 1
+        phase = OVERHEAD if self._gradients.wanted_now and not waits else OPTIMIZER
+        data = tracked.index, tracked.stage, stack
+        if outer == OTHER and ran & (UPDATED | ENDED):
+            recorder.boundary(phase, line, Kind.UPDATE, data)
+        else:
+            log.switch(phase, line, Kind.UPDATE, data)
+        recorder.ran |= UPDATED
+        return _Update(tracked, outer, line)
+
+    def measure(self, optimizer: Optimizer, update: _Update) -> None:
+        """Read the rates and gradients that the update is about to use."""
+        log, recorder, gradients = self.log, self.recorder, self._gradients
+        update.measured = True
+        if not recorder.tracker.capturing:
+            self._backward.loss_pending = False
+            if self._any_zeroed:
+                self._any_zeroed, update.parameters = False, list(map(id, parameters_of(optimizer)))
+            rates = update.rates = [group.get("lr") for group in optimizer.param_groups]
+            for rate in rates:
+                if type(rate) is not float:
+                    update.waits, update.rates = True, [self._snapshot(each) for each in rates]
+                    break
+            # A GradScaler leaves this on a fused optimizer, which unscales and skips by itself.
+            if "found_inf" in optimizer.__dict__ and isinstance(
+                found := vars(optimizer)["found_inf"], Tensor
+            ):
+                update.found_inf, update.waits = self._snapshot(found), True
+            if gradients.clip_norm is not None:
+                if update.tracked.index == 0:
+                    recorder.rank.state["clip_norm"] = gradients.clip_norm
+                gradients.clip_norm = None
+            if gradients.wanted_now:
+                if log.phase != OVERHEAD:
+                    log.switch(OVERHEAD)
+                update.norm = None if update.waits else gradients.quick_total(optimizer, update.tracked)
+                if update.norm is None:
+                    update.gradients = gradients.measure_update(optimizer, update.tracked, update.skipped)
+                    update.waits = True
+            if log.waits:
+                recorder.reader.send()
+        self._models.recent.clear()
+        if log.phase != OPTIMIZER:
+            log.switch(OPTIMIZER)
+
+    def _snapshot(self, value: Any) -> Any:
+        return self.recorder.reader.hold(value.detach().clone()) if isinstance(value, Tensor) else value
+
+    def end(self, optimizer: Optimizer, update: _Update) -> None:
+        log, recorder = self.log, self.recorder
+        if update.waits:
+            self._log_later(update)
+        else:
+            data = update.tracked.index, update.norm, update.rates, update.skipped, update.parameters
+            log.add(Kind.UPDATED, data)
+        if recorder.tracker.watch is not None:
+            bar = _SLOW_FETCHED_STEP_S if recorder.ran & FETCHED else _SLOW_STEP_S
+            if clock.now() - recorder.boundary_time > bar:
+                log.switch(OVERHEAD, NOWHERE)
+                recorder.tracker.read_memory()
+                recorder.ran |= MEMORY_READ
+                log.switch(update.outer, update.line, mark=HOST_ONLY)
+                return
+        log.switch(update.outer, update.line)
+
+    def _log_later(self, update: _Update) -> None:
+        gradients = update.gradients
+        pending: list[Any] = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
+        if gradients is not None:
+            pending += self._gradients.after_update(gradients)
+
+        def decode() -> list[Event]:
+            skipped = update.skipped or bool(first_value(update.found_inf))
+            read = [first_value(rate) if hasattr(rate, "values") else rate for rate in update.rates]
+            rates = [float(rate) for rate in read if rate is not None]
+            norm, rows = (update.norm, []) if gradients is None else gradients.decode(skipped)
+            return [
+                *rows,
+                untimed(Kind.UPDATED, (update.tracked.index, norm, rates, skipped, update.parameters)),
+            ]
+
+        self.log.when_read(pending, decode)

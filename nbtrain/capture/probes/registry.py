@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from nbtrain.capture.dives.lines.dive import LineDive
 from nbtrain.capture.dives.modules.dive import ModuleDive
 from nbtrain.capture.dives.ops import OpDive
-from nbtrain.capture.dives.scheduler import Turns
+from nbtrain.capture.dives.scheduler import Scheduler
 from nbtrain.capture.dives.syncs import SyncDive
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.checkpoints import CheckpointProbe
 from nbtrain.capture.probes.collectives import CollectiveProbe
 from nbtrain.capture.probes.dataloader import FetchProbe
 from nbtrain.capture.probes.ddp_checks import ReplicaProbe
@@ -30,15 +31,16 @@ PROBES: list[type[Probe]] = [
     GradientProbe,
     UpdateProbe,
     ScalerProbe,
+    CheckpointProbe,
     PauseProbe,
     CollectiveProbe,
     ReplicaProbe,
-    # In the order of their turns. Only the first sees the code before the loop.
+    # In the order of their sampling windows. Only the first sees the code before the loop.
     LineDive,
     ModuleDive,
     SyncDive,
     OpDive,
-    Turns,
+    Scheduler,
 ]
 
 
@@ -53,5 +55,5 @@ def installed(recorder: Recorder) -> Iterator[None]:
                 try:
                     probe.install()
                 except Exception as error:
-                    probe.fail(error)
+                    probe.turn_off(error)
         yield

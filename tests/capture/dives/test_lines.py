@@ -138,7 +138,7 @@ def test_memory_is_missing_when_it_is_not_measured():
 
 
 def test_a_long_loop_of_plain_python_is_not_followed_for_ever(monkeypatch):
-    monkeypatch.setattr(timer, "_MOST_LINES", 1000)
+    monkeypatch.setattr(timer, "_MAX_LINES", 1000)
     before = sys.gettrace()
     with quiet(lines=True) as run:
         for _ in range(5000):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nbtrain.analysis.gpu_specs import peak_flops
-from nbtrain.capture.dives.lines import listings
+from nbtrain.capture import source_lines
 from tests import simulated
 from tests.capture.dives.support import DIVES, by_module, dive_into, fit, line_of, notes, report
 from tests.loops import quiet
@@ -18,7 +18,8 @@ approx = pytest.approx
 
 @pytest.fixture(autouse=True)
 def _the_simulator_is_a_library(monkeypatch):
-    monkeypatch.setattr(listings, "_LIBRARIES", (*listings._LIBRARIES, *simulated.__path__))
+    monkeypatch.setattr(source_lines, "_LIBRARIES", (*source_lines._LIBRARIES, *simulated.__path__))
+    source_lines.is_users.cache_clear()
 
 
 def gpu_bound(card):

@@ -11,9 +11,9 @@ from nbtrain.capture.dives.base import Dive, Turn
 from nbtrain.capture.dives.lines import listings
 from nbtrain.capture.dives.lines.sampler import INTERVAL_MS, Sampler
 from nbtrain.capture.dives.lines.timer import LineClock, LineTotals
+from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.source_lines import Line
-from nbtrain.capture.stretch import OVERHEAD
+from nbtrain.capture.source_lines import Line, is_users
 
 _LEAST_SAMPLED_MS = 3 * INTERVAL_MS
 
@@ -33,7 +33,7 @@ class LineDive(Dive[LineClock]):
         self._sampler.start()
 
     def begin(self, turn: Turn) -> LineClock:
-        clock = LineClock(self, turn, listings.is_users, self._starts, detailed=True)
+        clock = LineClock(self, turn, is_users, self._starts, detailed=True)
         self._clocks.append((turn, clock))
         clock.start()
         return clock
@@ -71,7 +71,7 @@ class LineDive(Dive[LineClock]):
     def _is_between_turns(self) -> bool:
         recorder, clock = self.recorder, self.data
         traced = clock is not None and clock.tracer.on
-        return self.on and not traced and recorder.thread is not None and recorder.phase != OVERHEAD
+        return self.on and not traced and recorder.log.thread is not None and recorder.log.phase != OVERHEAD
 
     def _add_samples(self, outside: dict[Line, LineTotals], ignored: Collection[Line]) -> set[Line]:
         found: dict[Line, LineTotals] = defaultdict(LineTotals)

@@ -5,38 +5,15 @@ from __future__ import annotations
 import ast
 import contextlib
 import linecache
-import site
-import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise
-from pathlib import Path
 
-from nbtrain.capture.source_lines import Line, is_plumbing, label_of
+from nbtrain.capture.source_lines import Line, label_of
 
-_LIBRARIES = (
-    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    f"{site.getusersitepackages()}/",
-    f"{Path(__file__).parents[3]}/",
-)
-_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _LONGEST_LINE = 200
 # Lines that did not run are shown between two that did, up to this many.
 _LONGEST_GAP = 12
-
-
-def is_cell(filename: str) -> bool:
-    label = label_of(filename)
-    return label.startswith("cell ") or label == "an earlier cell"
-
-
-def is_users(filename: str) -> bool:
-    """A cell, a script, or a module that is neither installed nor generated."""
-    if is_cell(filename) or filename == "<stdin>" or filename.startswith("<python-input-"):
-        return True
-    generated = filename.startswith("<") or "torchinductor" in filename
-    installed = filename.startswith(_LIBRARIES) or not _INSTALLED.isdisjoint(Path(filename).parts)
-    return not (generated or installed or is_plumbing(filename))
 
 
 def statement_starts(filename: str) -> dict[int, int]:

@@ -12,11 +12,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from nbtrain.capture.dives.lines.listings import is_users
-from nbtrain.capture.source_lines import Line
+from nbtrain.capture.source_lines import Line, is_users
 
 INTERVAL_MS = 20
-_MOST_STACKS = 5000
+_MAX_STACKS = 5000
 
 
 class Sampler:
@@ -53,5 +52,5 @@ class Sampler:
         last = time.perf_counter()
         while not self._stopped.wait(INTERVAL_MS / 1e3):
             before, last = last, time.perf_counter()
-            if self._wanted() and ((stack := self._stack()) in self.ms or len(self.ms) < _MOST_STACKS):
+            if self._wanted() and ((stack := self._stack()) in self.ms or len(self.ms) < _MAX_STACKS):
                 self.ms[stack] += (last - before) * 1e3

@@ -10,15 +10,15 @@ from types import FrameType
 from typing import Any
 
 from nbtrain.capture.dives.base import Dive, Turn
-from nbtrain.capture.dives.call_tree import MOST_TIMED, Entry, Ledger, Tally, sum_known
+from nbtrain.capture.dives.call_tree import MAX_TIMED, Entry, Ledger, Tally, sum_known
 from nbtrain.capture.dives.lines.listings import Statements
 from nbtrain.capture.dives.lines.tracing import Tracer
+from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.source_lines import Line
-from nbtrain.capture.stretch import OVERHEAD
 from nbtrain.devices.base import MemoryWatch
 
 # A line costs some microseconds, so a long loop of plain Python must not be followed to its end.
-_MOST_LINES = 500_000
+_MAX_LINES = 500_000
 
 
 @dataclass
@@ -62,17 +62,17 @@ class LineClock:
         self._detailed, self._before_line = detailed, before_line
         self._stack: list[_Frame] = []
         self._watch: MemoryWatch | None = None
-        self._lines_left = _MOST_LINES
+        self._lines_left = _MAX_LINES
 
     def start(self) -> None:
         dive = self._dive
         dive.undo(self.stop)
-        self.ledger.held = self._recorder.phase == OVERHEAD
+        self.ledger.held = self._recorder.log.phase == OVERHEAD
         dive.follow_phases(self._on_phase)
         if self._detailed:
             watch = dive.guarded(lambda: self._watch_memory() if self.tracer.on else None)
-            self._recorder.on_device.append(watch)
-            dive.undo(lambda: self._recorder.on_device.remove(watch))
+            self._recorder.tracker.on_move.append(watch)
+            dive.undo(lambda: self._recorder.tracker.on_move.remove(watch))
             self._watch_memory()
         self.tracer.start()
 
@@ -91,7 +91,7 @@ class LineClock:
 
     def remarks(self) -> list[str]:
         if self._lines_left < 0:
-            return [f"Tracing stopped after {_MOST_LINES:,} lines had run, so later ones are missing."]
+            return [f"Tracing stopped after {_MAX_LINES:,} lines had run, so later ones are missing."]
         return ["Another tool took over Python's tracing, so lines are missing."] if self.taken_over else []
 
     def wants(self, filename: str) -> bool:
@@ -120,8 +120,8 @@ class LineClock:
                 self.stop()
             elif top.starts.get(number, number) != top.line:
                 self.ledger.pause()
-                if self._detailed and self._recorder.backlog.timeline is None:
-                    self._recorder.link.follow_cuda()
+                if self._detailed and self._recorder.tracker.timeline is None:
+                    self._recorder.tracker.follow_cuda()
                 level = self._end_line(top)
                 if self._before_line is not None:
                     self._before_line()
@@ -181,7 +181,7 @@ class LineClock:
         top.entry = top.caller.child((frame.f_code.co_filename, top.line))
         tally = self.ledger.tally(top.entry)
         tally.calls += counts
-        if self._watch is not None and tally.calls <= MOST_TIMED:
+        if self._watch is not None and tally.calls <= MAX_TIMED:
             top.level = top.peak = level if level >= 0 else self._lap()
             top.tally = tally
 
@@ -211,4 +211,4 @@ class LineClock:
             watch.close()
         for frame in self._stack:
             frame.tally = None
-        self._watch = self._recorder.meters.watch_part()
+        self._watch = self._recorder.tracker.watch_part()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from nbtrain.capture.compiling import set_dynamo, uncompiled
+from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 
 Trace = Callable[[FrameType, str, Any], Any]
 # Their time is that of the line that they stand on, as from Python 3.12 on.

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nbtrain.capture.compiling import set_dynamo, uncompiled
 from nbtrain.capture.dives.base import Dive, Turn
 from nbtrain.capture.dives.call_tree import Entry, sum_known
 from nbtrain.capture.dives.kineto import Rival
@@ -24,6 +23,8 @@ from nbtrain.capture.dives.modules.timer import BACK, FORTH, ModuleClock
 from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.recorder import Recorder
+from nbtrain.devices import torch_compat
+from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 
 OUTSIDE = "(outside modules)"
 
@@ -58,7 +59,7 @@ class ModuleDive(Dive[ModuleClock]):
             self.undo(clock.recording.stop)
             clock.recording.start(shapes=True)
             self.follow_phases(clock.on_phase)
-            clock.on_phase(self.recorder.phase)
+            clock.on_phase(self.recorder.log.phase)
         return clock
 
     def pause(self, data: ModuleClock) -> None:
@@ -76,8 +77,7 @@ class ModuleDive(Dive[ModuleClock]):
             try:
                 # After a graph break, some of a compiled model's layers run as usual. It is measured whole.
                 if dynamo is None and not torch.compiler.is_compiling():
-                    compiled = "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
-                    outer = clock.enter(module, bool(compiled))
+                    outer = clock.enter(module, torch_compat.is_compiled(module))
             except Exception as error:
                 self.fail(error)
             finally:
@@ -95,7 +95,7 @@ class ModuleDive(Dive[ModuleClock]):
 
     def _follow_backward(self, clock: ModuleClock) -> None:
         # Not `wrap`: a checkpoint's inner pass runs on one of autograd's threads.
-        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        run = torch_compat.RUN_BACKWARD.get()
         before, after = self.guarded(clock.before_backward), self.guarded(clock.after_backward)
 
         @uncompiled
@@ -108,7 +108,7 @@ class ModuleDive(Dive[ModuleClock]):
                 if token is not None:
                     after(token)
 
-        self.patch(torch.autograd, "_engine_run_backward", run_backward)
+        self.patch(*torch_compat.RUN_BACKWARD.locate(), run_backward)
 
     def _follow_checkpoints(self, clock: ModuleClock) -> None:
         def nothing(*_: Any) -> None:
@@ -124,10 +124,10 @@ class ModuleDive(Dive[ModuleClock]):
                 name = f"_{verb}_saved_tensors_default_hooks"
                 self.wrap(torch._C._autograd, name, lambda *_, by=by: clock.hooks_changed(by), nothing)
 
-    def _after_update(self, optimizer: Optimizer, slot: int) -> None:
+    def _after_update(self, optimizer: Optimizer, index: int) -> None:
         if self.data is not None:
-            kind = self.recorder.meters.device.torch_device.type
-            self._state_bytes[slot] = sum(blocks(optimizer.state.values(), kind).values())
+            kind = self.recorder.tracker.device.torch_device.type
+            self._state_bytes[index] = sum(blocks(optimizer.state.values(), kind).values())
 
     def _count_flops(self, turn: Turn, clock: ModuleClock) -> Counter[Named | None]:
         """For one step: each module's with its children's, and under None the whole step's."""
@@ -165,7 +165,7 @@ class ModuleDive(Dive[ModuleClock]):
         if all(row["module"] == OUTSIDE for row in rows):
             self.remark("No module was called, or only from inside a compiled function.")
         modules = self._names.modules()
-        data.hold("weights", [[*m._parameters.values(), *m._buffers.values()] for m in modules])
+        data.hold("weights", [[*m.parameters(recurse=False), *m.buffers(recurse=False)] for m in modules])
         saved = (sum(each.values()) for page, each in data.passes if page in turn.counted)
         self.info["held_bytes"] = {
             "weights": data.held["weights"],

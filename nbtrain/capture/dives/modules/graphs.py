@@ -12,16 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from nbtrain.capture.dives.modules.storages import Block, block_of, dense_parts
+from nbtrain.devices import torch_compat
 from nbtrain.memory.reach import saved_names
 
 T = TypeVar("T")
 # Before torch 2.7 a saved tensor can only be read by unpacking it, which would run a checkpoint's hooks.
-READS_RAW = hasattr(torch._C._autograd.SavedTensor, "data")
-sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+READS_RAW = hasattr(torch_compat.SAVED_TENSOR.get_or(None), "data")
 
 
 class History(Generic[T]):
@@ -29,11 +28,12 @@ class History(Generic[T]):
 
     def __init__(self, default: T) -> None:
         self._default = default
+        self._next_number: Callable[[], int] = torch_compat.SEQUENCE_NUMBER.get()
         self._threads: dict[int, tuple[list[int], list[T]]] = {}
 
     def note(self, value: T) -> None:
         numbers, values = self._threads.setdefault(get_ident(), ([], []))
-        number = sequence_number()
+        number = self._next_number()
         if numbers and numbers[-1] == number:
             values[-1] = value
         else:
@@ -58,7 +58,7 @@ def walk(roots: Iterable[Any]) -> tuple[list[Any], list[Tensor]]:
     leaves = [node for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
     for leaf in leaves:
         del seen[id(leaf)]
-    return sorted(seen.values(), key=lambda node: node._sequence_nr()), [leaf.variable for leaf in leaves]
+    return sorted(seen.values(), key=torch_compat.node_number), [leaf.variable for leaf in leaves]
 
 
 def saved_by(node: Any) -> Iterator[object]:

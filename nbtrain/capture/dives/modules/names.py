@@ -12,7 +12,7 @@ from torch import nn
 from nbtrain.capture.probes.models import plain_name, unwrapped
 from nbtrain.capture.source_lines import is_plumbing
 
-_MOST_FRAMES = 8
+_MAX_FRAMES = 8
 
 
 @dataclass(eq=False)
@@ -92,7 +92,7 @@ def _variable_holding(module: nn.Module) -> tuple[nn.Module, str]:
     best, most = (module, ""), 0
     frame: FrameType | None = sys._getframe(1)
     spaces: dict[int, dict[str, object]] = {}
-    while frame is not None and len(spaces) < _MOST_FRAMES:
+    while frame is not None and len(spaces) < _MAX_FRAMES:
         if not is_plumbing(frame.f_code.co_filename):
             spaces[id(frame.f_globals)] = frame.f_globals
         frame = frame.f_back

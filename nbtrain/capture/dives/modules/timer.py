@@ -21,7 +21,9 @@ from nbtrain.capture.dives.kineto import Recording
 from nbtrain.capture.dives.modules import graphs
 from nbtrain.capture.dives.modules.names import ModuleNames, Named
 from nbtrain.capture.dives.modules.storages import Block, blocks
-from nbtrain.capture.stretch import BACKWARD, FORWARD, OTHER
+from nbtrain.capture.events import BACKWARD, FORWARD, OTHER
+from nbtrain.devices import torch_compat
+from nbtrain.devices.torch_compat import node_number
 
 FORTH, BACK = 0, 1
 # The entry whose clock runs, its side, and whether this is a forward that a checkpoint repeats.
@@ -47,16 +49,19 @@ class ModuleClock:
         self._kept: list[tuple[int, Entry, list[tuple[Block, int, int]]]] = []  # by checkpoints
         self._depth = 0  # of backward passes
         self._queued = False
+        self._graph_task = torch_compat.GRAPH_TASK.get()
 
     @property
     def _kind(self) -> str:
-        return self._recorder.meters.device.torch_device.type
+        return self._recorder.tracker.device.torch_device.type
 
     def enter(self, module: nn.Module, compiled: bool) -> Place | None:
         """Returns what `leave` needs, or None if this call is not followed."""
         recorder, outer = self._recorder, self._place
-        repeated = self._depth > 0 and torch._C._current_graph_task_id() >= 0
-        if not self.on or not (repeated or (recorder.phase == FORWARD and recorder.thread == get_ident())):
+        repeated = self._depth > 0 and self._graph_task() >= 0
+        if not self.on or not (
+            repeated or (recorder.log.phase == FORWARD and recorder.log.thread == get_ident())
+        ):
             return None
         caller = outer[0] or self.ledger.root
         if caller.key is not None and caller.key.compiled and not repeated:
@@ -92,11 +97,11 @@ class ModuleClock:
         self.recording.label(None)
 
     def before_backward(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any | None:
-        if not self.on or not (self._depth or self._recorder.thread == get_ident()):
+        if not self.on or not (self._depth or self._recorder.log.thread == get_ident()):
             return None
         self.ledger.pause()
         nodes, leaves = graphs.walk(roots)
-        owners = [self._makers.at(node._sequence_nr()) for node in nodes]
+        owners = [self._makers.at(node_number(node)) for node in nodes]
         if not self._depth and self._place is _NOWHERE:
             self._note_saved(nodes, owners, leaves)
         hooks = {owner: self._dive.guarded(partial(self._before_node, owner)) for owner in set(owners)}
@@ -122,7 +127,9 @@ class ModuleClock:
         """A checkpoint keeps its inputs where no node shows them."""
         if not self._depth and torch.is_grad_enabled():
             kept = graphs.activations(inputs, self._kind)
-            self._kept.append((graphs.sequence_number(), self._place[0] or self.ledger.root, kept))
+            self._kept.append(
+                (torch_compat.SEQUENCE_NUMBER.get()(), self._place[0] or self.ledger.root, kept)
+            )
 
     def hooks_changed(self, by: int) -> None:
         """Hooks on saved tensors were pushed or popped."""
@@ -135,7 +142,7 @@ class ModuleClock:
         entry, side, _ = self._place = place
         if makes:
             self._makers.note(entry or self.ledger.root)
-        self.on_phase(self._recorder.phase)
+        self.on_phase(self._recorder.log.phase)
         if self.on:
             self.ledger.resume(entry, side)
 
@@ -144,7 +151,7 @@ class ModuleClock:
             # Queued first, it runs before DDP's wait for the other ranks, which is no module's time.
             self._queued = True
             done = self._dive.guarded(self._after_last_node)
-            torch.autograd.Variable._execution_engine.queue_callback(done)
+            torch_compat.QUEUE_CALLBACK.get()(done)
         if self._place != (owner, BACK, False):
             self.ledger.pause()
             self._go((owner, BACK, False))
@@ -156,14 +163,14 @@ class ModuleClock:
     def _note_saved(self, nodes: list[Any], owners: list[Entry], leaves: list[torch.Tensor]) -> None:
         """A block that several nodes saved goes to the first of them."""
         kind, modules = self._kind, self._names.modules()
-        tensors = [(*module._parameters.values(), *module._buffers.values()) for module in modules]
+        tensors = [(*module.parameters(recurse=False), *module.buffers(recurse=False)) for module in modules]
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         weights = blocks([tensors, parameters], kind)
         savers, self._kept = self._kept, []
         for node, owner in zip(nodes, owners, strict=True):
-            if graphs.READS_RAW or not self._hooked.at(node._sequence_nr()):
+            if graphs.READS_RAW or not self._hooked.at(node_number(node)):
                 savers.append(
-                    (node._sequence_nr(), owner, graphs.activations(list(graphs.saved_by(node)), kind))
+                    (node_number(node), owner, graphs.activations(list(graphs.saved_by(node)), kind))
                 )
         whole = {block for _, _, found in savers for block, offset, _ in found if offset < 0}
         saved: Counter[Entry] = Counter()

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from nbtrain.devices.torch_compat import foreach_norm
 
 # Their own norms overflow or round badly.
 _HALVES = (torch.float16, torch.bfloat16)
 # On the CPU a float32 norm drifts low as the tensor grows (0.4% at 50M elements), and BLAS is faster.
 _LARGE = 1 << 15
 _PIECE = 1 << 18
+_SMALL_MODEL = 1 << 19  # elements
+_FEW = 12  # tensors, for which joining them gains nothing
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -29,7 +34,7 @@ def _large_cpu_norm(tensor: Tensor, norm_type: float) -> Tensor:
     if norm_type == 2 and tensor.dtype is torch.float32:
         squares = sum(torch.dot(piece, piece).item() for piece in pieces)
         return torch.tensor(math.sqrt(squares), dtype=torch.float32, device="cpu")
-    norms = torch._foreach_norm(pieces, norm_type, dtype=torch.float32)
+    norms = foreach_norm(pieces, norm_type, dtype=torch.float32)
     return torch.linalg.vector_norm(torch.stack(norms), norm_type)  # type: ignore[no-any-return]
 
 
@@ -40,24 +45,66 @@ def _group_norms(tensors: list[Tensor], norm_type: float) -> Tensor:
         large = {index: tensor for index, tensor in enumerate(tensors) if tensor.numel() > _LARGE}
         if large:
             small = [tensor for index, tensor in enumerate(tensors) if index not in large]
-            norms = list(torch._foreach_norm(small, norm_type, dtype=dtype)) if small else []
+            norms = list(foreach_norm(small, norm_type, dtype=dtype)) if small else []
             for index, tensor in large.items():
                 norms.insert(index, _large_cpu_norm(tensor, norm_type))
             return torch.stack(norms)
-    return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+    return torch.stack(foreach_norm(tensors, norm_type, dtype=dtype))
 
 
-def are_simple(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are small, dense float32 tensors on the CPU, which need none of the care taken here."""
-    return all(
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.dtype is torch.float32
-        and tensor.layout is torch.strided
-        and not tensor.requires_grad
-        and tensor.numel() <= _LARGE
-        for tensor in tensors
-    )
+def are_reusable(grads: Sequence[Tensor]) -> bool:
+    """Whether torch's own norms of these, which share a device and a dtype, are as good as ours."""
+    first = grads[0]
+    if any(type(grad) is not Tensor or grad.layout is not torch.strided for grad in grads):
+        return False
+    if first.is_cpu:
+        return first.dtype is torch.float32 and all(grad.numel() <= _LARGE for grad in grads)
+    return first.dtype is not torch.float16
+
+
+class SmallNorm:
+    """The total norm of a small model's float32 gradients on the CPU.
+
+    There each tensor's own norm costs a microsecond of dispatch, and joining tensors a tenth of that.
+    """
+
+    def __init__(self, present: list[bool], groups: list[list[int]]) -> None:
+        self._count = len(present)
+        self._absent = [index for index, is_there in enumerate(present) if not is_there]
+        self._groups = groups
+
+    @classmethod
+    def plan(cls, grads: Sequence[Tensor | None]) -> SmallNorm | None:
+        """None for gradients that need the care which `tensor_norms` takes."""
+        by_shape: dict[tuple[int, ...], list[int]] = {}
+        size = 0
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.requires_grad
+                if not (plain and grad.is_cpu and grad.dtype is torch.float32):
+                    return None
+                size += grad.numel()
+                by_shape.setdefault(tuple(grad.shape[1:]) if grad.dim() else (-index,), []).append(index)
+        if not 0 < size <= _SMALL_MODEL:
+            return None
+        return cls([grad is not None for grad in grads], list(by_shape.values()))
+
+    def __call__(self, grads: list[Any]) -> float | None:
+        """None if the gradients are no longer as they were planned for."""
+        if len(grads) != self._count or (self._absent and any(grads[i] is not None for i in self._absent)):
+            return None
+        try:
+            if self._count > _FEW:
+                grads = [
+                    torch.cat([grads[index] for index in group]) if len(group) > 1 else grads[group[0]]
+                    for group in self._groups
+                ]
+            elif self._absent:
+                grads = [grad for grad in grads if grad is not None]
+            # `tolist` gives a 0-d tensor's number without going through the dispatcher, as `item` does.
+            return math.hypot(*map(Tensor.tolist, foreach_norm(grads)))  # type: ignore[arg-type]
+        except (RuntimeError, TypeError):  # one has become sparse, or None
+            return None
 
 
 def tensor_norms(tensors: Sequence[Tensor], norm_type: float = 2.0) -> list[tuple[list[int], Tensor]]:

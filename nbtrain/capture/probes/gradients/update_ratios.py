@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nbtrain.devices.base import Later, Reader
+from nbtrain.devices.base import PendingValue, Reader
+from nbtrain.devices.torch_compat import foreach_norm
 
 # A copy of all the weights would raise the very peak that is being measured.
 _SAMPLE = 2048
@@ -37,27 +38,27 @@ class WeightSample:
             if parameter.requires_grad and _is_dense(parameter):
                 groups.setdefault((parameter.device, parameter.dtype), []).append(parameter)
         self._groups = [(members, torch.cat(self._samples(members))) for members in groups.values()]
-        self._read: list[tuple[list[int], Later]] = []
+        self._read: list[tuple[list[int], PendingValue]] = []
 
     @staticmethod
     def _samples(members: list[Tensor]) -> list[Tensor]:
         return [_sample(member.detach()) for member in members]
 
-    def finish(self, reader: Reader) -> list[Later]:
+    def finish(self, reader: Reader) -> list[PendingValue]:
         for members, before in self._groups:
             samples = self._samples(members)
             sizes = [sample.numel() for sample in samples]
             old = before if before.dtype is torch.float64 else before.float()
             change = torch.cat(samples).to(old.dtype) - old
-            norms = torch.stack(torch._foreach_norm([*change.split(sizes), *old.split(sizes)]))
-            self._read.append(([id(member) for member in members], reader.read(norms)))
+            norms = torch.stack(foreach_norm([*change.split(sizes), *old.split(sizes)]))
+            self._read.append(([id(member) for member in members], reader.hold(norms)))
         self._groups = []
-        return [later for _, later in self._read]
+        return [pending for _, pending in self._read]
 
     def by_parameter(self) -> dict[int, float]:
         ratios = {}
-        for keys, later in self._read:
-            values = later.values or []
+        for keys, pending in self._read:
+            values = pending.values or []
             for key, change, weight in zip(keys, values, values[len(keys) :], strict=False):
                 if weight:
                     ratios[key] = change / weight

@@ -1,0 +1,63 @@
+"""Says what forward passes that were not trained on were for. Validation needs evidence."""
+
+from __future__ import annotations
+
+from nbtrain.capture.events import BACKWARD, COMM, DATA, EVAL, FORWARD, OPTIMIZER, OTHER
+from nbtrain.capture.steps.naming import INFERENCE, VALIDATION, Namer, Place
+from nbtrain.capture.steps.segments import Segment
+
+_WORK = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, OTHER)
+
+
+def function_of(segment: Segment, namer: Namer) -> Place:
+    """Where the passes ran, whatever they turn out to be."""
+    named = namer.by_meaning(segment.stack, VALIDATION, INFERENCE)
+    call = named[0] if named else namer.call(segment.stack, libraries=True)
+    return call.place("", "passes") if call else Place("", "passes")
+
+
+def judge(segment: Segment, namer: Namer, *, own_loader: bool, ever_trained: bool = True) -> Place:
+    """Its place, with the part "eval" for validation and "other" for the rest, such as rollouts.
+
+    `own_loader` says that its batches came from a loader which is never trained on, and `ever_trained` is
+    false for passes before the first step whose modules have nothing to do with the training.
+    """
+    named = namer.by_meaning(segment.stack, VALIDATION, INFERENCE)
+    call = named[0] if named else namer.call(segment.stack, libraries=True)
+    if named:
+        validates = named[1] == VALIDATION
+    elif not ever_trained:
+        validates = False
+    elif segment.fetches:
+        validates = own_loader or segment.eval_mode
+    else:
+        # A policy acts in eval mode too, but on one observation at a time, or in a function of its own.
+        rare = segment.totals.rare
+        judged = segment.eval_mode or (rare is not None and bool(rare.logs))
+        validates = judged and (call is None or call.in_loop) and segment.totals.inputs != 1
+    part = "eval" if validates else "other"
+    place = call.place(part, "passes") if call else Place(part, "passes")
+    if named:
+        namer.prove(named[0], place)
+    return place
+
+
+def book(segment: Segment, place: Place, *, first: bool, last: bool) -> None:
+    """Take its time out of the training phases, so that it distorts neither the typical step nor its memory.
+
+    What follows the `last` of a run of passes is not known to belong to them.
+    """
+    totals = segment.totals
+    tail = totals.gaps[segment.tail :] if last else []
+    ms = totals.move(_WORK, EVAL if place.part == "eval" else OTHER, tail)
+    rare = totals.more
+    rare.spend(place, first, ms)
+    if place.part != "eval":
+        rare.count("inference_ms", ms)
+    if totals.peak is not None:
+        totals.eval_peak = max(totals.peak, totals.eval_peak or 0)
+    totals.forget_memory()
+    totals.samples = totals.inputs = None
+    rare.flags -= {"epoch_start", "instrumented"}
+    rare.rows = [row for row in rare.rows if row[0] != "turns"]
+    segment.fetches, segment.epochs = 0, ()

@@ -1,0 +1,182 @@
+"""Gives the time between phases a place in the source: the tables `gaps` and `places`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from nbtrain.capture.durations import Durations
+from nbtrain.capture.events import OTHER
+from nbtrain.capture.source_lines import Line, Stack, code_of, label_of
+from nbtrain.capture.steps.naming import Call, Namer, Place
+from nbtrain.capture.steps.totals import Gap, Totals
+from nbtrain.record.model import RankRecord
+from nbtrain.record.schema import PHASES
+
+_MAX_GAPS = 200
+_MAX_PLACES_IN_GAP = 64
+# Shorter gaps get no place: a sample rarely falls into one.
+_MIN_NAMED_MS = 0.2
+# A gap with this many samples of its own needs no others to be explained.
+_ENOUGH_SAMPLES = 3
+# It is a pause if it is also this many times as long as that gap usually is.
+_PAUSE_FACTOR = 5
+# Warm-up is looked for in the first steps, so each of them has rows of its own.
+_DETAILED_STEPS = 400
+_SUM_FOR_S = 1.0
+
+
+class _GapStats:
+    """All the gaps between one pair of lines."""
+
+    __slots__ = ("durations", "samples")
+
+    def __init__(self) -> None:
+        self.durations = Durations()
+        self.samples: Counter[Place] = Counter()
+
+
+class Places:
+    """The event log measures each gap exactly. Sampled stacks only say how to divide it among functions."""
+
+    def __init__(self, rank: RankRecord, namer: Namer) -> None:
+        self._rank, self._namer = rank, namer
+        self._gaps: dict[tuple[Line, Line], _GapStats] = {}
+        self._unnamed: dict[tuple[Line, Line], list[float]] = {}  # count and time, since the last rows
+        self._written_at = 0.0
+        self._stage: int | None = None
+        self._steps_in_stage = 0
+
+    def book_step(self, totals: Totals, step: int, *, instrumented: bool) -> None:
+        """Call it before the step's row is made: samples may prove a part of a gap to be another phase's."""
+        gaps, unnamed = self._gaps, self._unnamed
+        for gap in totals.gaps:
+            ms, key = gap[2], gap[:2]
+            stats = gaps.get(key) or self._new_gap(key)
+            if gap[4] is not None:
+                ms, rest = self._use_samples(gap, stats, totals)
+            else:
+                rest = ms
+            if not instrumented:
+                stats.durations.fresh.append(ms)
+            if rest >= _MIN_NAMED_MS:
+                entry = unnamed.setdefault(key, [0, 0.0])
+                entry[0] += 1
+                entry[1] += rest
+        if totals.stage != self._stage and totals.stage is not None:
+            self._stage, self._steps_in_stage = totals.stage, 0
+        self._steps_in_stage += 1
+        if totals.rare is not None and totals.rare.places:
+            self._write(totals.rare.places, step, "step")
+        if unnamed and (
+            self._steps_in_stage <= _DETAILED_STEPS or totals.start > self._written_at + _SUM_FOR_S
+        ):
+            self._written_at = totals.start
+            self.write_unnamed(step)
+        if not step % 256:
+            for stats in gaps.values():
+                stats.durations.fold()
+
+    def write_unnamed(self, step: int) -> None:
+        """Divide each short gap's time as all its samples so far are divided."""
+        places: dict[Place, tuple[int, float]] = {}
+        for key, (count, ms) in self._unnamed.items():
+            stats = self._gaps.get(key)
+            samples = stats.samples if stats else Counter()
+            for place, seen in samples.items():
+                times, before = places.get(place, (0, 0.0))
+                places[place] = times + int(count), before + ms * seen / samples.total()
+        self._unnamed.clear()
+        self._write(places, step, "step")
+
+    def book_outside(self, totals: Totals, step: int, when: str, whole_ms: float) -> None:
+        """The time before the first step or after the last, which is `whole_ms` in all."""
+        totals = totals.copy()
+        part = "setup" if when == "before" else "teardown"
+        for gap in totals.gaps:
+            if gap[4] is not None:
+                for place, ms in self._divide(gap, part, "pause").items():
+                    totals.more.spend(place, place.kind == "pause", ms)
+        places = totals.more.places
+        for phase, ms in zip(PHASES, totals.times, strict=True):
+            rest = ms - sum(spent for place, (_, spent) in places.items() if place.part == phase)
+            if rest > 0 and phase not in ("other", "eval", "checkpoint"):
+                places[Place(phase, "code")] = 1, rest
+        # The device's clock may run a little past the host's at either end.
+        scale = min(whole_ms / (sum(ms for _, ms in places.values()) or 1), 1.0)
+        self._write({place: (count, ms * scale) for place, (count, ms) in places.items()}, step, when)
+
+    def forget(self, *, keep_steps: bool, step: int) -> None:
+        """The rows so far were not steps. With `keep_steps` they are all parts of `step`."""
+        table = self._rank["places"]
+        if len(table):
+            columns = table.columns()
+            columns["step"][:] = step
+            kept = (columns["when"] == "step") & keep_steps
+            table.replace(zip(*(column[kept].tolist() for column in columns.values()), strict=True))
+        self._steps_in_stage = 0
+        if not keep_steps:
+            self._gaps.clear()
+            self._unnamed.clear()
+
+    def write_gaps(self) -> None:
+        rows = []
+        for (start, end), stats in sorted(self._gaps.items(), key=lambda item: -item[1].durations.total):
+            if (durations := stats.durations).count:
+                ends = [part for line in (start, end) for part in (label_of(line[0]), line[1], code_of(line))]
+                rows.append((*ends, durations.count, durations.total, *durations.quantiles(0.5)))
+        if rows or len(self._rank["gaps"]):
+            self._rank["gaps"].replace(rows)
+
+    def _new_gap(self, key: tuple[Line, Line]) -> _GapStats:
+        if len(self._gaps) >= _MAX_GAPS:
+            del self._gaps[min(self._gaps, key=lambda other: self._gaps[other].durations.total)]
+        stats = self._gaps[key] = _GapStats()
+        return stats
+
+    def _use_samples(self, gap: Gap, stats: _GapStats, totals: Totals) -> tuple[float, float]:
+        """Returns how much of the gap is still `other`, and how much of that still has no place."""
+        _, _, ms, host_ms, stacks = gap
+        assert stacks is not None
+        long = len(stacks) >= _ENOUGH_SAMPLES
+        usual = stats.durations.total / stats.durations.count if stats.durations.count else 0.0
+        other = rest = ms
+        for place, share in self._divide(
+            gap, "other", "pause" if long and ms > _PAUSE_FACTOR * usual else "code"
+        ).items():
+            if place.kind == "code" and not long:
+                if place in stats.samples or len(stats.samples) < _MAX_PLACES_IN_GAP:
+                    stats.samples[place] += max(round(share / ms * len(stacks)), 1) if ms else 1
+                continue
+            rest -= share
+            totals.more.spend(place, place.kind in ("pause", "code"), share)
+            if place.part != "other":
+                other -= share
+                for times, whole in ((totals.host, host_ms), (totals.device, ms)):
+                    if times is not None and ms:
+                        times[OTHER] -= whole * share / ms
+                        times[PHASES.index(place.part)] += whole * share / ms
+            elif place.kind == "passes":
+                totals.more.count("inference_ms", share)
+        return max(other, 0.0), rest
+
+    def _divide(self, gap: Gap, part: str, kind: str) -> dict[Place, float]:
+        stacks: list[Stack] = gap[4] or []
+        shares: Counter[Place] = Counter()
+        lines: dict[object, Counter[Call]] = {}
+        for stack in stacks:
+            if (proven := self._namer.proven_place(stack)) is not None:
+                shares[proven] += 1
+            elif (call := self._namer.call(stack, libraries=False)) is not None:
+                lines.setdefault(call.line if call.in_loop else id(call.code), Counter())[call] += 1
+        for calls in lines.values():
+            # A function is one place, at the line where it spent the most.
+            shares[calls.most_common(1)[0][0].place(part, kind)] += calls.total()
+        return {place: gap[2] * count / len(stacks) for place, count in shares.items()}
+
+    def _write(self, places: dict[Place, tuple[int, float]], step: int, when: str) -> None:
+        append = self._rank["places"].append
+        for place, (count, ms) in places.items():
+            if ms > 0:
+                append(
+                    (step, when, place.part, place.kind, place.location, code_of(place.line), int(count), ms)
+                )

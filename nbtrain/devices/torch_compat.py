@@ -1,0 +1,208 @@
+"""Every private name of torch's that nbtrain uses, with the reason why no public one will do.
+
+Names are looked up when they are needed, so a torch that lacks one loses only the measurement that uses it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class MissingTorchName(AttributeError):
+    """This version of torch lacks a private name."""
+
+
+class PrivateName(NamedTuple):
+    module: str
+    path: str  # from the module to the name, with dots
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def locate(self) -> tuple[Any, str]:
+        """Its owner and its own name, for patching."""
+        *owners, name = self.path.split(".")
+        try:
+            owner = reduce(getattr, owners, importlib.import_module(self.module))
+            getattr(owner, name)
+        except (ImportError, AttributeError):
+            raise MissingTorchName(f"torch {torch.__version__} has no {self}") from None
+        return owner, name
+
+    def get(self) -> Any:
+        return getattr(*self.locate())
+
+    def get_or(self, default: Any) -> Any:
+        try:
+            return self.get()
+        except MissingTorchName:
+            return default
+
+
+# ---- Seeing the phases
+
+# The base of every DataLoader's iterator, also of those that were made before the profile.
+LOADER_NEXT = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+# `Module.__call__` is the second of these, and runs the first whenever that is not None. It is the one way
+# into a module call that torch.compile does not notice.
+MODULE_CALL_OVERRIDE = PrivateName("torch.nn", "Module._compiled_call_impl")
+MODULE_CALL = PrivateName("torch.nn", "Module._wrapped_call_impl")
+MODULE_PLAIN_CALL = PrivateName("torch.nn", "Module._call_impl")
+# `backward` and `grad` both end here, however they were imported; Dynamo knows those two by identity.
+RUN_BACKWARD = PrivateName("torch.autograd", "_engine_run_backward")
+# These are reached even when `clip_grad_norm_` or `clip_grad_value_` was imported before the profile.
+CLIP_TOTAL_NORM = PrivateName("torch.nn.utils.clip_grad", "_get_total_norm")
+CLIP_BY_NORM = PrivateName("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")
+CLIP_GROUPING = PrivateName("torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype")
+# Likewise for `torch.save` and for `torch.distributed.checkpoint.save`.
+SAVE = PrivateName("torch.serialization", "_save")
+DISTRIBUTED_SAVE = PrivateName("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict")
+
+# ---- Telling real calls from traced ones
+
+IS_JIT_TRACING = PrivateName("torch._C", "_is_tracing")
+IN_FUNC_TRANSFORM = PrivateName("torch._C", "_are_functorch_transforms_active")
+IS_FUNC_TENSOR = PrivateName("torch._C", "_functorch.is_functorch_wrapped_tensor")
+IS_BATCHED_TENSOR = PrivateName("torch._C", "_functorch.is_legacy_batchedtensor")
+DISPATCH_MODE_COUNT = PrivateName("torch._C", "_len_torch_dispatch_stack")
+DISPATCH_MODE = PrivateName("torch._C", "_get_dispatch_mode")
+DISPATCH_MODE_KEYS = PrivateName("torch._C", "_TorchDispatchModeKey")
+
+# ---- Reading gradients and graphs
+
+# One kernel for many tensors.
+FOREACH_NORM = PrivateName("torch", "_foreach_norm")
+# Each node of a graph is numbered as it is made, which tells the forward pass that made it.
+SEQUENCE_NUMBER = PrivateName("torch.autograd", "_get_sequence_nr")
+# Reading what a node has saved without unpacking it, which would run a checkpoint's hooks.
+SAVED_TENSOR = PrivateName("torch._C", "_autograd.SavedTensor")
+# Not negative inside a backward pass, where a checkpoint repeats its forward.
+GRAPH_TASK = PrivateName("torch._C", "_current_graph_task_id")
+# How DDP and FSDP have a function called at the end of a backward pass.
+QUEUE_CALLBACK = PrivateName("torch.autograd", "Variable._execution_engine.queue_callback")
+
+# ---- Ranks
+
+# DDP's broadcast of buffers, which is where ranks meet when the model has batch norm.
+BROADCAST_BUFFERS = PrivateName("torch.distributed", "_broadcast_coalesced")
+PROCESS_GROUPS = PrivateName("torch.distributed.distributed_c10d", "_world.pg_map")
+
+
+def names() -> list[PrivateName]:
+    return [value for value in globals().values() if isinstance(value, PrivateName)]
+
+
+def tracing_with_stand_ins() -> bool:
+    """Whether operators run on fake tensors or are being recorded into a graph, as under `make_fx`."""
+    keys, active = DISPATCH_MODE_KEYS.get_or(None), DISPATCH_MODE.get_or(None)
+    return bool(keys and active) and any(active(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    many = getattr(torch, FOREACH_NORM.path, None)
+    if many is None:
+        return [torch.linalg.vector_norm(tensor, *args, **kwargs) for tensor in tensors]
+    return list(many(tensors, *args, **kwargs))
+
+
+def has_one_value(tensor: torch.Tensor) -> bool:
+    """False inside `vmap` and the other transforms, where a tensor cannot be read."""
+    checks = (IS_FUNC_TENSOR.get_or(None), IS_BATCHED_TENSOR.get_or(None))
+    return not any(check(tensor) for check in checks if check is not None)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. `getattr` finds the same, several times as slowly."""
+    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it is `torch.compile`'s wrapper, or `module.compile()` was called on it."""
+    return compiled_from(module) is not None or vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside `torch.compile`'s wrapper."""
+    children = vars(module).get("_modules")
+    return children.get("_orig_mod") if isinstance(children, dict) else None
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """A GradScaler's scale, on its device. `get_scale()` would wait for the device."""
+    return scaler._scale  # type: ignore[no-any-return]
+
+
+def node_number(node: Any) -> int:
+    """See SEQUENCE_NUMBER."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def compilations() -> Any:
+    """Dynamo's list of its latest compilations. Importing Dynamo to ask would take seconds."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "_compilation_metrics", ())
+
+
+def guard_failures() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+
+
+def autograd_is_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def collectives_started() -> int | None:
+    """By this process, also below Python. torch counts them to check that ranks stay in step."""
+    try:
+        groups = list(PROCESS_GROUPS.get())
+        backends = [group._get_backend(device) for group in groups for device in group._device_types]
+        return sum(each._get_sequence_number_for_group() for each in {id(b): b for b in backends}.values())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+# ---- Staying out of torch.compile's way
+#
+# Code that Dynamo *traces* checks `is_dynamo_compiling()` and does nothing. But after a graph break Dynamo
+# also tries to compile every frame that starts, ours included. So our entry points are marked as skipped,
+# and they suspend Dynamo while they work. `torch.compiler.disable` would do both, but it imports Dynamo
+# (seconds) and is an error under `fullgraph=True`. Decorators need these at import, so each has a fallback.
+
+_frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+
+# `prior = set_dynamo(None)` suspends Dynamo on this thread, and `set_dynamo(prior)` resumes it.
+set_dynamo: Callable[[Any], Any] = getattr(_frames, "set_eval_frame", lambda callback: None)
+
+# `is_compiling()` is two calls; this is the flag behind it, which is set while export or a backend traces.
+compiler_flags: dict[str, Any] = vars(torch.compiler)
+TRACING = "_is_compiling_flag"
+
+
+def uncompiled(fn: F) -> F:
+    """Never compile `fn` as a frame of its own. What it calls is not affected."""
+    if all(
+        hasattr(_frames, name) for name in ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")
+    ):
+        action = _frames._FrameAction
+        _frames.set_code_exec_strategy(fn.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    elif hasattr(_frames, "skip_code"):
+        _frames.skip_code(fn.__code__)
+    return fn
+
+
+@uncompiled
+def without_dynamo(fn: Callable[..., None], *args: Any) -> None:
+    """Call `fn`, and compile neither it nor what it calls."""
+    prior = set_dynamo(None)
+    try:
+        fn(*args)
+    finally:
+        set_dynamo(prior)
