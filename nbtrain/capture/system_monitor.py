@@ -1,4 +1,4 @@
-"""Samples the process, its workers and its card into the `system` table, on a thread of its own.
+"""Samples the process, its workers and its GPU into the `system` table, on a thread of its own.
 
 The thread makes no torch or CUDA call: a CUDA call from a second thread would break a graph capture.
 """
@@ -21,7 +21,7 @@ FIRST_INTERVAL_S = 0.5
 # The interval grows to this share of the run's age, so that a day takes about 3,400 rows.
 _AGE_SHARE = 1 / 500
 # CPU time is counted in ticks of 10 ms, so a shorter span says nothing.
-_SHORTEST_LOAD_SPAN_S = 0.1
+_MIN_LOAD_SPAN_S = 0.1
 _STOP_TIMEOUT_S = 5.0
 
 
@@ -29,7 +29,7 @@ def interval_at(age_s: float) -> float:
     return max(FIRST_INTERVAL_S, age_s * _AGE_SHARE)
 
 
-class Telemetry:
+class SystemMonitor:
     """`started` is the reading of `clock.now()` at which `time_s` is 0."""
 
     def __init__(self, rank: RankRecord, started: float) -> None:
@@ -47,7 +47,7 @@ class Telemetry:
         self._thread = thread
 
     def follow(self, device: Device) -> None:
-        """Sample this card from now on. Call it again once CUDA has started: until then it is unknown."""
+        """Sample this GPU from now on. Call it again once CUDA has started: until then it is unknown."""
         uuid = device.describe().get("uuid")
         if uuid != self._uuid:
             self._uuid = uuid
@@ -78,8 +78,8 @@ class Telemetry:
                         sensors.close()
                     uuid = self._uuid
                     sensors = CardSensors(uuid) if uuid else None
-                card = sensors.read() if sensors else {}
-                self._rank["system"].add(time_s=clock.now() - self.started, **load.read(), **card)
+                gpu = sensors.read() if sensors else {}
+                self._rank["system"].add(time_s=clock.now() - self.started, **load.read(), **gpu)
         except Exception as error:
             self._fault = f"{type(error).__name__}: {error}"
         finally:
@@ -102,7 +102,7 @@ class _ProcessLoad:
         if workers:
             values["workers_rss_bytes"] = sum(rss for rss, _ in workers.values())
         at, cpu_s = time.perf_counter(), time.process_time()
-        if (span := at - self._at) >= _SHORTEST_LOAD_SPAN_S:
+        if (span := at - self._at) >= _MIN_LOAD_SPAN_S:
             values["cpu_percent"] = 100 * (cpu_s - self._cpu_s) / span
             totals = {pid: total for pid, (_, total) in workers.items()}
             if totals:

@@ -18,7 +18,7 @@ from nbtrain.capture.device_tracker import MemoryOption
 from nbtrain.capture.probes import registry
 from nbtrain.capture.recorder import Options, Recorder
 from nbtrain.capture.stack_sampler import StackSampler
-from nbtrain.capture.system_monitor import Telemetry
+from nbtrain.capture.system_monitor import SystemMonitor
 from nbtrain.devices.environment import environment, redact
 from nbtrain.distributed import ranks
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainError
@@ -190,7 +190,7 @@ class _Session:
         recorder, rank = self._recorder, self._rank
         with contextlib.ExitStack() as stack:
             stack.callback(recorder.tracker.close)
-            telemetry = Telemetry(rank, recorder.started)
+            telemetry = SystemMonitor(rank, recorder.started)
             sampler = StackSampler(recorder)
             recorder.tracker.on_move.append(lambda: telemetry.follow(recorder.tracker.device))
             stack.callback(telemetry.stop)

@@ -134,8 +134,8 @@ def test_each_item_is_bounded_and_the_run_says_so():
         nbtrain.log_audio("a", np.zeros(2_000_000, np.float32), 16_000)
     text, image, audio = (data for *_, data in rows_of(run))
     assert text.decode() == "é" * 32_000
-    assert len(image) <= media_formats.IMAGE_BYTES
-    assert len(audio) <= media_formats.AUDIO_BYTES
+    assert len(image) <= media_formats.MAX_IMAGE_BYTES
+    assert len(audio) <= media_formats.MAX_AUDIO_BYTES
     for said in (
         "'t' was cut to 64.0 kB",
         "'i' keeps its first 64 images and was scaled down",
@@ -146,7 +146,7 @@ def test_each_item_is_bounded_and_the_run_says_so():
 
 @pytest.mark.parametrize("names", ["often", "often {}"])
 def test_a_long_run_keeps_early_and_late_steps(monkeypatch, names):
-    monkeypatch.setattr(media_budget, "RUN_BYTES", 400_000)
+    monkeypatch.setattr(media_budget, "MAX_RUN_BYTES", 400_000)
     with quiet() as run:
         for step in nbtrain.steps(range(1000)):
             nbtrain.log_text(names.format(step), str(step))
@@ -162,7 +162,7 @@ def test_a_long_run_keeps_early_and_late_steps(monkeypatch, names):
 
 
 def test_one_endless_step_is_bounded_too(monkeypatch):
-    monkeypatch.setattr(media_budget, "RUN_BYTES", 400_000)
+    monkeypatch.setattr(media_budget, "MAX_RUN_BYTES", 400_000)
     with quiet() as run:
         for _ in range(100):
             nbtrain.log_text("t", "x")

@@ -18,7 +18,7 @@ from nbtrain.record.model import RankRecord
 
 def sample(device="cpu", until=lambda table: True):
     rank = RankRecord()
-    probe = system_monitor.Telemetry(rank, clock.now())
+    probe = system_monitor.SystemMonitor(rank, clock.now())
     probe.start()
     probe.follow(resolve(device))
     deadline = time.monotonic() + 60

@@ -68,15 +68,15 @@ def log_image(name: str, image: Any, *, layout: str | None = None) -> None:
     with _own_work(name):
         parts, layouts = [], []
         # One more than is kept, so that the encoder sees that there were more.
-        most = media_formats.MAX_IMAGES + 1
-        for item in image[:most] if _is_list_of_images(image) else [image]:
+        limit = media_formats.MAX_IMAGES + 1
+        for item in image[:limit] if _is_list_of_images(image) else [image]:
             pixels = _pixels(item)
             part = _numbers(name, "image", item if pixels is None else pixels)
             given = layout if pixels is None else "HWC"
             axes = media_formats.image_layout(
                 name, part.shape, given, channels_first=isinstance(part, Tensor)
             )
-            parts.append(part[(slice(None),) * axes.index("N") + (slice(most),)] if "N" in axes else part)
+            parts.append(part[(slice(None),) * axes.index("N") + (slice(limit),)] if "N" in axes else part)
             layouts.append(axes)
         _log(name, "image", parts, partial(media_formats.encode_image, layouts=layouts))
 
@@ -104,7 +104,7 @@ def log_audio(name: str, samples: Any, sample_rate: int) -> None:
         sounds = data[: media_formats.MAX_SOUNDS] if "N" in axes else data[None]
         if "N" in axes and len(data) > len(sounds):
             for recorder in active.recorders:
-                _say(recorder.rank, name, "audio", f"keeps its first {len(sounds)} sounds")
+                _note_loss(recorder.rank, name, "audio", f"keeps its first {len(sounds)} sounds")
 
         def encode(arrays: list[NDArray[Any]]) -> Encoded:
             return media_formats.encode_audio(arrays[0], axes.removeprefix("N"), int(sample_rate))
@@ -148,7 +148,9 @@ def _pixels(item: Any) -> NDArray[Any] | None:
 
         buffer = io.BytesIO()
         item.savefig(
-            buffer, format="png", dpi=min(item.dpi, media_formats.IMAGE_SIDE / max(item.get_size_inches()))
+            buffer,
+            format="png",
+            dpi=min(item.dpi, media_formats.MAX_IMAGE_SIDE / max(item.get_size_inches())),
         )
         item = Image.open(buffer)
     images = sys.modules.get("PIL.Image")
@@ -229,10 +231,10 @@ def _attach_when_read(
         try:
             encoded = encode(_arrays(copies)) if all(token.values for token in tokens) else None
         except Exception as error:
-            _say(recorder.rank, name, kind, f"was dropped after {error!r}")
+            _note_loss(recorder.rank, name, kind, f"was dropped after {error!r}")
             return []
         if encoded is None:
-            _say(recorder.rank, name, kind, "was dropped, as it could not be read from the device")
+            _note_loss(recorder.rank, name, kind, "was dropped, as it could not be read from the device")
         elif _admit(recorder.rank, name, kind, encoded):
             return [untimed(Kind.ROW, ("media", {"name": name, "kind": kind, "data": encoded.data}))]
         return []
@@ -242,10 +244,10 @@ def _attach_when_read(
 
 def _admit(rank: RankRecord, name: str, kind: str, encoded: Encoded) -> bool:
     if encoded.loss:
-        _say(rank, name, kind, encoded.loss)
+        _note_loss(rank, name, kind, encoded.loss)
     return _budgets.setdefault(rank, MediaBudget()).admit(rank, encoded.data)
 
 
-def _say(rank: RankRecord, name: str, kind: str, loss: str) -> None:
+def _note_loss(rank: RankRecord, name: str, kind: str, loss: str) -> None:
     note, notes = f"The {kind} {name!r:.80} {loss}.", rank.state.get("notes", [])
     rank.note(note if note in notes or len(notes) < _MAX_NOTES else "More media did not fit whole.")

@@ -10,19 +10,19 @@ from nbtrain.record.model import RankRecord
 from nbtrain.record.table import Cursor
 from nbtrain.units import format_bytes
 
-RUN_BYTES = 32_000_000
-# Every item is charged this much at least, which bounds their number too.
-_LEAST_BYTES = 8_000
+MAX_RUN_BYTES = 32_000_000
+# Smaller items count as this size, which limits their number too.
+_MIN_ITEM_BYTES = 8_000
 # Thinning goes well below the limit, because each time the whole table is saved again.
-_REFILL = 0.7
+_THIN_TO = 0.7
 
 
 def _cost(data: bytes) -> int:
-    return max(len(data), _LEAST_BYTES)
+    return max(len(data), _MIN_ITEM_BYTES)
 
 
 class MediaBudget:
-    """One rank's. Use it on the recorder's thread only."""
+    """The budget of one rank. Use it on the training thread only."""
 
     def __init__(self) -> None:
         self._cursor = Cursor()
@@ -36,13 +36,13 @@ class MediaBudget:
         self._cursor = delta.cursor
         self._stored = (0 if delta.reset else self._stored) + sum(map(_cost, delta.columns["data"]))
         waiting = max(self._admitted - self._stored, 0) + _cost(data)
-        if waiting > RUN_BYTES // 2:
+        if waiting > MAX_RUN_BYTES // 2:
             rank.note(
-                f"A step logged over {format_bytes(RUN_BYTES // 2)} of media; the rest of it was dropped."
+                f"A step logged over {format_bytes(MAX_RUN_BYTES // 2)} of media; the rest of it was dropped."
             )
             return False
-        if self._stored + waiting > RUN_BYTES:
-            self._thin(rank, int(RUN_BYTES * _REFILL) - waiting)
+        if self._stored + waiting > MAX_RUN_BYTES:
+            self._thin(rank, int(MAX_RUN_BYTES * _THIN_TO) - waiting)
         self._admitted = self._stored + waiting
         return True
 
@@ -57,7 +57,7 @@ class MediaBudget:
             by_name = defaultdict(list)
             for row in np.flatnonzero(kept).tolist():
                 by_name[columns["name"][row]].append(row)
-            # The name that takes most gives way. With a new name for every step, all do.
+            # Drop a quarter of the largest series, or of all items if each has a name of its own.
             many = [rows for rows in by_name.values() if len(rows) > 2]
             rows = np.array(max(many, key=lambda rows: costs[rows].sum())) if many else np.flatnonzero(kept)
             wanted = np.linspace(places[rows[0]], places[rows[-1]], len(rows) * 3 // 4)
@@ -67,6 +67,6 @@ class MediaBudget:
         table.replace(zip(*(column[kept].tolist() for column in columns.values()), strict=True))
         self._cursor, self._stored = table.since(Cursor(), []).cursor, int(costs[kept].sum())
         rank.note(
-            f"Logged media passed {format_bytes(RUN_BYTES)}, so some were dropped; "
+            f"Logged media passed {format_bytes(MAX_RUN_BYTES)}, so some were dropped; "
             "those kept are spread over the whole run."
         )

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from nbtrain.errors import ArgumentError
 from nbtrain.units import format_bytes
 
-TEXT_BYTES = 64_000
-IMAGE_BYTES = 1_000_000
-IMAGE_SIDE = 1024
-AUDIO_BYTES = 2_000_000
+MAX_TEXT_BYTES = 64_000
+MAX_IMAGE_BYTES = 1_000_000
+MAX_IMAGE_SIDE = 1024
+MAX_AUDIO_BYTES = 2_000_000
 MAX_IMAGES = 64
 MAX_SOUNDS = 8
 
@@ -35,11 +35,11 @@ class Encoded:
 
 
 def encode_text(text: str) -> Encoded:
-    data = text[: TEXT_BYTES + 1].encode(errors="replace")
-    if len(data) <= TEXT_BYTES:
+    data = text[: MAX_TEXT_BYTES + 1].encode(errors="replace")
+    if len(data) <= MAX_TEXT_BYTES:
         return Encoded(data)
     return Encoded(
-        data[:TEXT_BYTES].decode(errors="ignore").encode(), f"was cut to {format_bytes(TEXT_BYTES)}"
+        data[:MAX_TEXT_BYTES].decode(errors="ignore").encode(), f"was cut to {format_bytes(MAX_TEXT_BYTES)}"
     )
 
 
@@ -76,18 +76,18 @@ def encode_image(arrays: Sequence[NDArray[Any]], layouts: Sequence[str]) -> Enco
 
     images = [image for each in zip(arrays, layouts, strict=True) for image in _to_bytes(_as_batch(*each))]
     picture = Image.fromarray(_grid(images[:MAX_IMAGES]))
-    size, side = picture.size, IMAGE_SIDE
+    size, side = picture.size, MAX_IMAGE_SIDE
     while True:
         picture.thumbnail((side, side))
         buffer = io.BytesIO()
         # Harder compression takes several times as long, on the training thread.
         picture.save(buffer, "PNG", compress_level=3)
-        if buffer.tell() <= IMAGE_BYTES:
+        if buffer.tell() <= MAX_IMAGE_BYTES:
             break
-        side = int(max(picture.size) * min(math.sqrt(IMAGE_BYTES / buffer.tell()), 0.9))
+        side = int(max(picture.size) * min(math.sqrt(MAX_IMAGE_BYTES / buffer.tell()), 0.9))
     losses = [
         f"keeps its first {MAX_IMAGES} images" if len(images) > MAX_IMAGES else "",
-        f"was scaled down to fit {IMAGE_SIDE} pixels and {format_bytes(IMAGE_BYTES)}"
+        f"was scaled down to fit {MAX_IMAGE_SIDE} pixels and {format_bytes(MAX_IMAGE_BYTES)}"
         if picture.size != size
         else "",
     ]
@@ -121,7 +121,7 @@ def _grid(images: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
     height, width, channels = (max(image.shape[axis] for image in images) for axis in range(3))
     columns = (
         len(images)
-        if len(images) <= 8 and width * len(images) <= IMAGE_SIDE
+        if len(images) <= 8 and width * len(images) <= MAX_IMAGE_SIDE
         else math.ceil(math.sqrt(len(images)))
     )
     rows = math.ceil(len(images) / columns)
@@ -153,8 +153,8 @@ def audio_layout(name: str, shape: Sequence[int]) -> str:
 def encode_audio(array: NDArray[Any], layout: str, rate: int) -> Encoded:
     """One sound as 16-bit WAV. Floats are from -1 to 1, and louder ones are scaled to fit."""
     frames = array[:, None] if layout == "T" else array.T if layout == "CT" else array
-    most = (AUDIO_BYTES - 44) // (2 * frames.shape[1])
-    values = np.nan_to_num(frames[:most].astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
+    limit = (MAX_AUDIO_BYTES - 44) // (2 * frames.shape[1])
+    values = np.nan_to_num(frames[:limit].astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
     if array.dtype == np.uint8:
         values = (values - 128) / 128
     elif array.dtype.kind in "iu":
@@ -164,4 +164,4 @@ def encode_audio(array: NDArray[Any], layout: str, rate: int) -> Encoded:
     with wave.open(buffer, "wb") as file:
         file.setparams((frames.shape[1], 2, rate, 0, "NONE", ""))
         file.writeframes(samples.tobytes())
-    return Encoded(buffer.getvalue(), f"was cut to {most / rate:.0f} s" if len(frames) > most else "")
+    return Encoded(buffer.getvalue(), f"was cut to {limit / rate:.0f} s" if len(frames) > limit else "")

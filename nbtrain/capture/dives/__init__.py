@@ -1,1 +1,1 @@
-"""The deep dives: probes that look closely at a few steps, and take turns at it."""
+"""The deep dives: probes that measure a few steps in detail, one dive at a time."""

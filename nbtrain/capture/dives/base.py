@@ -1,4 +1,4 @@
-"""What every deep dive shares: it measures in turns, and its table comes from the best of them."""
+"""What every deep dive shares: it measures in sampling windows, and its table comes from the best one."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Turn:
-    """A span of the run that one dive has to itself. It has a page for each stretch."""
+class SamplingWindow:
+    """Some consecutive steps that one dive measures. Figures are kept for each segment of the loop."""
 
     number: int
     length: int  # the steps that it aims for
-    steady: bool
+    steady: bool  # it began after warm-up, and nothing compiled in it
     steps: int = 0  # so far; 0 in the end where there was no loop
-    page: int = 0
-    counted: set[int] = field(default_factory=set)  # the pages that make up those steps
+    segment: int = 0  # the one under way, counted from the window's start
+    counted: set[int] = field(default_factory=set)  # the segments that make up those steps
     compiled: bool = False
     last: bool = False  # the end of the profile ended it
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -36,16 +36,16 @@ class Turn:
 class Dive(Probe, Generic[T]):
     """`begin` instruments the run and returns what collects the measurements; `write` makes the table.
 
-    What `begin` changes through `patch`, `wrap` and `undo` comes off when the turn ends.
+    What `begin` changes through `patch`, `wrap` and `undo` comes off when the window ends.
     """
 
     name = ""  # of its table
     option = ""
-    plan: tuple[int, ...] = (5,)  # the lengths of its steady turns
+    plan: tuple[int, ...] = (5,)  # the number of steps in each of its windows after warm-up
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.turn: Turn | None = None
+        self.window: SamplingWindow | None = None
         self.data: T | None = None
         self.info = DiveInfo()
 
@@ -63,8 +63,8 @@ class Dive(Probe, Generic[T]):
     def install(self) -> None:
         self.recorder.rank.state.setdefault("dives", {})[self.name] = self.info
 
-    def begin(self, turn: Turn) -> T | None:
-        """None gives the turn away."""
+    def begin(self, window: SamplingWindow) -> T | None:
+        """Returns None if it cannot measure now, and the next dive begins."""
         raise NotImplementedError
 
     def pause(self, data: T) -> None:
@@ -81,7 +81,7 @@ class Dive(Probe, Generic[T]):
     def is_useful(self, data: T) -> bool:
         return True
 
-    def write(self, turn: Turn, data: T) -> None:
+    def write(self, window: SamplingWindow, data: T) -> None:
         raise NotImplementedError
 
     def fail(self, error: Exception) -> None:
@@ -98,6 +98,7 @@ class Dive(Probe, Generic[T]):
             self.recorder.rank.note(self.info["missing"], warn=True)
 
     def remark(self, sentence: str) -> None:
+        """Add a sentence to this dive's section of the report."""
         if sentence not in self.info.setdefault("remarks", []):
             self.info["remarks"].append(sentence)
 
@@ -106,9 +107,9 @@ class Dive(Probe, Generic[T]):
         target.replace(target.row(row) for row in rows)
 
     @contextlib.contextmanager
-    def for_turn(self, turn: Turn) -> Iterator[None]:
-        """In this block, `patch`, `wrap` and `undo` last only as long as the turn."""
-        lasting, self._undo = self._undo, turn.undo
+    def during(self, window: SamplingWindow) -> Iterator[None]:
+        """In this block, `patch`, `wrap` and `undo` last only as long as the window."""
+        lasting, self._undo = self._undo, window.undo
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Books time, on the host and on the device, to the entries of a call tree."""
+"""A call tree with host and device time for each entry."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
-from nbtrain.capture.dives.base import Turn
+from nbtrain.capture.dives.base import SamplingWindow
 from nbtrain.capture.recorder import Recorder
 from nbtrain.devices import clock
 from nbtrain.devices.base import Timeline
 
-# After so many visits in one stretch, a tally costs no more device marks: the first stand for the rest.
+# Only an entry's first visits in a segment are timed on the device; their mean is used for the rest.
 MAX_TIMED = 200
 _MAX_UNREAD = 20_000
 
@@ -33,7 +33,7 @@ class Tally:
 
 
 class Entry:
-    """A key, as called from its parent. It has a tally for each page of the turn and each side."""
+    """A line or a module under one caller. It has a tally for each segment and side (forward, backward)."""
 
     __slots__ = ("children", "key", "parent", "tallies")
 
@@ -48,8 +48,8 @@ class Entry:
             entry = self.children[key] = Entry(key, self)
         return entry
 
-    def below(self) -> Iterator[Entry]:
-        """Its descendants, each before its children."""
+    def descendants(self) -> Iterator[Entry]:
+        """Each comes before its children."""
         pending = list(reversed(self.children.values()))
         while pending:
             entry = pending.pop()
@@ -64,8 +64,8 @@ class Entry:
             entry = entry.parent
         return keys
 
-    def on(self, pages: Collection[int], side: int = 0) -> list[Tally]:
-        return [tally for at, tally in self.tallies.items() if at[0] in pages and at[1] == side]
+    def tallies_in(self, segments: Collection[int], side: int = 0) -> list[Tally]:
+        return [tally for at, tally in self.tallies.items() if at[0] in segments and at[1] == side]
 
 
 def sum_known(values: Iterable[float]) -> float:
@@ -73,20 +73,20 @@ def sum_known(values: Iterable[float]) -> float:
     return sum(known) if known else math.nan
 
 
-class Ledger:
-    """A hook calls `pause` first and `resume` last, so that its own time is booked to nobody."""
+class CallTree:
+    """A hook calls `pause` first and `resume` last, so that its own time counts for no entry."""
 
-    def __init__(self, recorder: Recorder, turn: Turn, *, on_device: bool = True) -> None:
+    def __init__(self, recorder: Recorder, window: SamplingWindow, *, on_device: bool = True) -> None:
         self.root = Entry()
         self.own_ms = 0.0
-        self.held = False  # nbtrain is at work, so no clock runs
-        self._recorder, self._turn, self._on_device = recorder, turn, on_device
+        self.suspended = False  # nbtrain's own code is running, so no clock runs
+        self._recorder, self._window, self._on_device = recorder, window, on_device
         self._open: tuple[Tally, Timeline | None, Any, float] | None = None
         self._paused_at = math.nan
         self._unread: deque[tuple[Tally, Timeline, Any, Any]] = deque()
 
     def tally(self, entry: Entry, side: int = 0) -> Tally:
-        at = (self._turn.page, side)
+        at = (self._window.segment, side)
         tally = entry.tallies.get(at)
         if tally is None:
             tally = entry.tallies[at] = Tally()
@@ -112,7 +112,7 @@ class Ledger:
                     self.collect()
 
     def resume(self, entry: Entry | None, side: int = 0) -> None:
-        if entry is None or self.held:
+        if entry is None or self.suspended:
             return
         tally = self.tally(entry, side)
         tally.visits += 1

@@ -35,7 +35,7 @@ class Operator(Generic[L]):
     kernels: list[tuple[str, float]] = field(default_factory=list)  # name and milliseconds
 
 
-class Rival:
+class UserProfilerWatch:
     """Watches for a profiler of the user's, and stops our recordings before it starts.
 
     One with a schedule comes and goes, so once one has been seen, torch's profiler is left to it.
@@ -45,14 +45,14 @@ class Rival:
         self._seen = profiler_is_warming_up()
         owner = torch.autograd.profiler
         for name in ("_prepare_profiler", "_enable_profiler"):
-            probe.patch(owner, name, self._giving_way(getattr(owner, name)))
+            probe.patch(owner, name, self._stopping_ours(getattr(owner, name)))
 
     @property
     def has_profiler(self) -> bool:
         self._seen |= torch.autograd.profiler._is_profiler_enabled
         return bool(self._seen or _autograd._profiler_enabled())
 
-    def _giving_way(self, start: Callable[..., Any]) -> Callable[..., Any]:
+    def _stopping_ours(self, start: Callable[..., Any]) -> Callable[..., Any]:
         def start_theirs(*args: Any, **kwargs: Any) -> Any:
             self._seen = True
             for recording in list(_running):

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.dives.base import Dive, Turn
-from nbtrain.capture.dives.kineto import Operator, Recording, Rival
+from nbtrain.capture.dives.base import Dive, SamplingWindow
+from nbtrain.capture.dives.kineto import Operator, Recording, UserProfilerWatch
 from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.record.schema import PHASES
 
-Label = tuple[int, int, str]  # page, phase, region
+Label = tuple[int, int, str]  # segment, phase, region
 _MAX_ROWS = 2000
-_LONGEST_NAME = 300
-_TAKEN = (
+_MAX_NAME_LENGTH = 300
+_PROFILER_IN_USE = (
     "--ops needs torch's profiler, which cannot be shared, and another was running. "
     "Remove the torch.profiler block, or leave --ops out."
 )
@@ -29,7 +29,7 @@ _TAKEN = (
 
 @dataclass
 class _Ops:
-    turn: Turn
+    window: SamplingWindow
     kernels: bool
     recording: Recording[Label] = field(default_factory=Recording)
     paused: bool = False
@@ -43,15 +43,15 @@ class OpDive(Dive[_Ops]):
 
     def install(self) -> None:
         super().install()
-        self._rival = Rival(self)
+        self._user_profiler = UserProfilerWatch(self)
 
-    def begin(self, turn: Turn) -> _Ops | None:
-        if self._rival.has_profiler:
-            self.info["missing"] = _TAKEN
+    def begin(self, window: SamplingWindow) -> _Ops | None:
+        if self._user_profiler.has_profiler:
+            self.info["missing"] = _PROFILER_IN_USE
             return None
         cuda = torch.profiler.ProfilerActivity.CUDA
-        ops = _Ops(turn, devices.cuda_started() and cuda in torch.profiler.supported_activities())
-        self.undo(lambda: self._digest(ops) if turn.steady and self.on else None)
+        ops = _Ops(window, devices.cuda_started() and cuda in torch.profiler.supported_activities())
+        self.undo(lambda: self._rows(ops) if window.steady and self.on else None)
         self.undo(ops.recording.stop)
         ops.recording.start(kernels=ops.kernels)
         self.follow_phases(lambda _: self._label(ops))
@@ -59,7 +59,7 @@ class OpDive(Dive[_Ops]):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
         # nbtrain reads the loss within the backward phase.
         backward = self.recorder.probes[BackwardProbe]
-        self.wrap(backward, "log_loss", lambda *_, **__: self._look_away(ops), lambda *_: self._label(ops))
+        self.wrap(backward, "log_loss", lambda *_, **__: self._skip(ops), lambda *_: self._label(ops))
         self._label(ops)
         return ops
 
@@ -82,17 +82,17 @@ class OpDive(Dive[_Ops]):
 
     def is_useful(self, data: _Ops) -> bool:
         if data.recording.displaced:
-            self.info["missing"] = _TAKEN
+            self.info["missing"] = _PROFILER_IN_USE
         return not data.recording.displaced
 
-    def write(self, turn: Turn, data: _Ops) -> None:
-        self.publish(self._digest(data))
-        if data.end is not None and not turn.last:
-            self.remark("The card was far behind the host, so some kernels are missing.")
-        if devices.cuda_started() and not any(row["kind"] == "kernel" for row in self._digest(data)):
+    def write(self, window: SamplingWindow, data: _Ops) -> None:
+        self.publish(self._rows(data))
+        if data.end is not None and not window.last:
+            self.remark("The GPU was far behind the host, so some kernels are missing.")
+        if devices.cuda_started() and not any(row["kind"] == "kernel" for row in self._rows(data)):
             self.remark(
                 "There are no kernels, because torch's profiler reported none; it needs CUPTI."
-                if data.kernels or turn.steps
+                if data.kernels or window.steps
                 else "There are no kernels. Start CUDA in an earlier cell; torch's profiler also needs CUPTI."
             )
 
@@ -100,25 +100,27 @@ class OpDive(Dive[_Ops]):
         recorder = self.recorder
         if not ops.paused and recorder.log.thread == get_ident():
             own = recorder.log.phase == OVERHEAD
-            ops.recording.label(None if own else (ops.turn.page, recorder.log.phase, recorder.regions.path))
+            ops.recording.label(
+                None if own else (ops.window.segment, recorder.log.phase, recorder.regions.path)
+            )
 
-    def _look_away(self, ops: _Ops) -> bool:
+    def _skip(self, ops: _Ops) -> bool:
         ops.recording.label(None)
         return True
 
-    def _digest(self, ops: _Ops) -> list[dict[str, Any]]:
-        """It takes a while, so a steady turn does it at once, inside a step that is slowed anyway."""
+    def _rows(self, ops: _Ops) -> list[dict[str, Any]]:
+        """It takes a while, so a steady window does it at once, inside a step that is slowed anyway."""
         if ops.rows is None:
-            ops.rows = tabulate(ops.recording.operators(), ops.turn)
+            ops.rows = tabulate(ops.recording.operators(), ops.window)
         return ops.rows
 
 
-def tabulate(operators: Iterable[Operator[Label]], turn: Turn) -> list[dict[str, Any]]:
+def tabulate(operators: Iterable[Operator[Label]], window: SamplingWindow) -> list[dict[str, Any]]:
     """Rows of the table, costliest first: by the device's time if there are kernels, else by the host's."""
     sums: dict[tuple[int, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for operator in operators:
-        page, phase, region = operator.label
-        if page not in turn.counted:
+        segment, phase, region = operator.label
+        if segment not in window.counted:
             continue
         if operator.name:
             row = sums[phase, region, "operator", operator.name]
@@ -127,10 +129,10 @@ def tabulate(operators: Iterable[Operator[Label]], turn: Turn) -> list[dict[str,
             row[1] += max(operator.self_ms, 0.0)
             row[2] += sum(ms for _, ms in operator.kernels)
         for name, ms in operator.kernels:
-            row = sums[phase, region, "kernel", name[:_LONGEST_NAME]]
+            row = sums[phase, region, "kernel", name[:_MAX_NAME_LENGTH]]
             row[0] += 1
             row[2] += ms
-    on_card = any(kind == "kernel" for _, _, kind, _ in sums)
+    on_gpu = any(kind == "kernel" for _, _, kind, _ in sums)
     costliest = sorted(sums.items(), key=lambda item: (-item[1][2], -item[1][1]))
     return [
         {
@@ -138,9 +140,9 @@ def tabulate(operators: Iterable[Operator[Label]], turn: Turn) -> list[dict[str,
             "region": region,
             "kind": kind,
             "name": name,
-            "calls": turn.mean(calls),
-            "host_ms": turn.mean(host) if kind == "operator" else math.nan,
-            "device_ms": turn.mean(device) if on_card else math.nan,
+            "calls": window.mean(calls),
+            "host_ms": window.mean(host) if kind == "operator" else math.nan,
+            "device_ms": window.mean(device) if on_gpu else math.nan,
         }
         for (phase, region, kind, name), (calls, host, device) in costliest[:_MAX_ROWS]
     ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, NamedTuple
 
-from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.events import Event, Kind
 from nbtrain.capture.probes.base import Probe
 from nbtrain.capture.probes.gc_and_compile import PauseProbe
@@ -19,24 +19,26 @@ from nbtrain.capture.steps.detector import StepDetector
 from nbtrain.capture.steps.segments import BACKWARD_PASS, EXPLICIT, FETCH, Segment
 
 _WARM_UP_STEPS = 2
-# A window ends early after so many batches of validation, and gives up waiting for the device after so many.
-_PATIENCE = 8
+# A window ends early after so many batches in a row that do not train, such as a validation's.
+_MAX_IDLE_BATCHES = 8
+# After its last step, a window waits so many batches for the device to finish.
+_MAX_DRAIN_BATCHES = 8
 _MAX_RETRIES = 3
 
 
 class _Request(NamedTuple):
     dive: Dive[Any]
     length: int
-    rests: bool  # a plain step comes first, so that a short run still has a typical step
+    after_plain_step: bool  # a plain step comes first, so that a short run still has a typical step
 
 
 class _Result(NamedTuple):
-    turn: Turn
+    window: SamplingWindow
     data: Any
 
 
 class Scheduler(Probe):
-    """It runs a step detector of its own by the host's clock: the run's waits for the device to catch up."""
+    """It has a step detector of its own, because the run's one lags while it waits for the device's times."""
 
     title = "The deep dives"
 
@@ -48,13 +50,15 @@ class Scheduler(Probe):
         self._request: _Request | None = None  # the one under way
         self._results: dict[Dive[Any], _Result] = {}
         self._unwritten: set[Dive[Any]] = set()
-        self._pages: list[int] = []  # of the step under way
+        self._segments: list[int] = []  # of the step under way
         self._ended: Segment | None = None  # at this boundary
         self._lines: set[Line] = set()  # where segments have begun
         self._looping = False  # a step has ended where an earlier one began
-        self._strays = 0  # batches in a row that did not train, in a run that does
+        self._idle_batches = 0  # batches in a row that did not train, in a run that does
         self._completed = self._retractions = self._rule = self._compiles = 0
-        self._new_steps = self._steps = self._rested = self._turns = self._retries = self._batches = 0
+        self._new_steps = self._steps = self._plain_steps = self._windows_begun = self._retries = (
+            self._drain_batches
+        ) = 0
         self._draining = False  # its steps are over, and it waits for the device to finish them
 
     def wanted(self) -> bool:
@@ -98,21 +102,23 @@ class Scheduler(Probe):
     def _begin(self) -> None:
         while self._requests and self._request is None:
             request = self._requests[0]
-            if request.rests and not (self._rested and self._steps >= _WARM_UP_STEPS):
+            if request.after_plain_step and not (self._plain_steps and self._steps >= _WARM_UP_STEPS):
                 return
             dive = self._requests.popleft().dive
-            turn = dive.turn = Turn(self._turns, request.length, steady=self._steps >= _WARM_UP_STEPS)
-            self._request, self._turns = request, self._turns + 1
-            self._pages, self._batches = [], 0
+            window = dive.window = SamplingWindow(
+                self._windows_begun, request.length, steady=self._steps >= _WARM_UP_STEPS
+            )
+            self._request, self._windows_begun = request, self._windows_begun + 1
+            self._segments, self._drain_batches = [], 0
             self._draining = False
-            with dive.for_turn(turn):
-                dive.data = dive.guarded(dive.begin)(turn)
+            with dive.during(window):
+                dive.data = dive.guarded(dive.begin)(window)
             if dive.data is None:
                 self._end()
 
     def _mark_segment(self) -> None:
-        if self._request is not None and (turn := self._request.dive.turn) is not None:
-            self.log.add(Kind.INSTRUMENTED, {"dive": self._request.dive.name, "turn": turn.number})
+        if self._request is not None and (window := self._request.dive.window) is not None:
+            self.log.add(Kind.INSTRUMENTED, {"dive": self._request.dive.name, "turn": window.number})
 
     def _before_boundary(self, event: Event) -> None:
         """The time that this takes belongs to the batch that ends."""
@@ -124,16 +130,18 @@ class Scheduler(Probe):
             return
         self._take(segment, event[5])
         if self._request is None:
-            self._rested += self._new_steps
+            self._plain_steps += self._new_steps
             return
         dive = self._request.dive
-        turn = self._book(dive, segment)
-        self._batches += self._draining
-        done = self._looping and turn.steps >= turn.length
-        if not self._draining and (done or self._strays >= _PATIENCE):
+        window = self._count_segment(dive, segment)
+        self._drain_batches += self._draining
+        done = self._looping and window.steps >= window.length
+        if not self._draining and (done or self._idle_batches >= _MAX_IDLE_BATCHES):
             self._pause()
             self._draining = True
-        drained = self._draining and (self._batches >= _PATIENCE or dive.guarded(dive.may_end)(dive.data))
+        drained = self._draining and (
+            self._drain_batches >= _MAX_DRAIN_BATCHES or dive.guarded(dive.may_end)(dive.data)
+        )
         if drained or not dive.on:
             self._end()
 
@@ -153,34 +161,34 @@ class Scheduler(Probe):
         self._new_steps = max(detector.completed - self._completed, 0)
         self._completed, self._rule = detector.completed, detector.rule
         if segment.trains or self._new_steps:
-            self._strays = 0
+            self._idle_batches = 0
         elif detector.segmenter.shown >= BACKWARD_PASS and (segment.forwards or segment.fetches):
-            self._strays += 1
+            self._idle_batches += 1
         if not self._looping:
             self._looping = bool(self._new_steps) and (detector.rule == EXPLICIT or line in self._lines)
             self._lines.add(line)
         self._steps += self._new_steps if self._looping else 0
         compiles = self.recorder.probes[PauseProbe].compiles
-        if self._request is not None and self._request.dive.turn is not None:
-            self._request.dive.turn.compiled |= compiles > self._compiles
+        if self._request is not None and self._request.dive.window is not None:
+            self._request.dive.window.compiled |= compiles > self._compiles
         self._compiles = compiles
 
-    def _book(self, dive: Dive[Any], segment: Segment) -> Turn:
-        """Close the window's page for this segment."""
-        turn = dive.turn
-        assert turn is not None
+    def _count_segment(self, dive: Dive[Any], segment: Segment) -> SamplingWindow:
+        """Decide whether the segment that has just ended is part of the window's steps."""
+        window = dive.window
+        assert window is not None
         assert self._detector is not None
         if not self._draining:
             trained = self._detector.segmenter.shown >= BACKWARD_PASS
             evaluates = trained and segment.inference and not segment.trains
             if not (evaluates or segment.first) or self._new_steps:
-                self._pages.append(turn.page)
+                self._segments.append(window.segment)
             if self._new_steps:
-                turn.steps += self._new_steps
-                turn.counted.update(self._pages)
-                self._pages = []
-            turn.page += 1
-        return turn
+                window.steps += self._new_steps
+                window.counted.update(self._segments)
+                self._segments = []
+            window.segment += 1
+        return window
 
     def _start_over(self) -> None:
         """What passed for steps was preloading, a first validation, or gradient accumulation."""
@@ -188,12 +196,12 @@ class Scheduler(Probe):
         if not self._steps:
             return
         self._steps = 0
-        turns = [result.turn for result in self._results.values()] + [dive.turn for dive in self._dives]
-        for turn in filter(None, turns):
-            turn.steady, turn.length = False, 0
+        windows = [result.window for result in self._results.values()] + [dive.window for dive in self._dives]
+        for window in filter(None, windows):
+            window.steady, window.length = False, 0
         if preloading:
-            for turn in filter(None, (dive.turn for dive in self._dives)):
-                turn.steps, turn.counted = 0, set()
+            for window in filter(None, (dive.window for dive in self._dives)):
+                window.steps, window.counted = 0, set()
         self._plan(first_samples=preloading)
 
     def _pause(self) -> None:
@@ -203,28 +211,28 @@ class Scheduler(Probe):
 
     def _end(self) -> None:
         request, self._request = self._request, None
-        if request is None or (turn := request.dive.turn) is None:
+        if request is None or (window := request.dive.window) is None:
             return
         dive, data = request.dive, request.dive.data
         try:
-            turn.undo.close()
+            window.undo.close()
         except Exception as error:
             dive.fail(error)
-        dive.turn = dive.data = None
+        dive.window = dive.data = None
         if data is not None:
-            self._rested = 0
-            self._judge(request, _Result(turn, data))
+            self._plain_steps = 0
+            self._keep_best(request, _Result(window, data))
 
-    def _judge(self, request: _Request, result: _Result) -> None:
+    def _keep_best(self, request: _Request, result: _Result) -> None:
         """Keep a window that has just ended, unless an earlier one is better."""
-        dive, turn = request.dive, result.turn
-        useful = bool(turn.counted and dive.guarded(dive.is_useful)(result.data))
-        if turn.steady and (turn.compiled or not useful) and self._retries < _MAX_RETRIES:
+        dive, window = request.dive, result.window
+        useful = bool(window.counted and dive.guarded(dive.is_useful)(result.data))
+        if window.steady and (window.compiled or not useful) and self._retries < _MAX_RETRIES:
             self._retries += 1
-            self._requests.append(request._replace(rests=True))
-        turn.steady &= not turn.compiled
+            self._requests.append(request._replace(after_plain_step=True))
+        window.steady &= not window.compiled
         known = self._results.get(dive)
-        if useful and (known is None or turn.steady or not known.turn.steady):
+        if useful and (known is None or window.steady or not known.window.steady):
             self._results[dive] = result
             self._unwritten.add(dive)
 
@@ -232,35 +240,35 @@ class Scheduler(Probe):
         if self._request is None or self._detector is None:
             return
         dive, segmenter = self._request.dive, self._detector.segmenter
-        turn = dive.turn
-        assert turn is not None
-        turn.last = True
+        window = dive.window
+        assert window is not None
+        window.last = True
         self.recorder.read_log()
         # A `break` leaves the last item of `steps()` open.
         segmenter.segment.ends_item = segmenter.in_steps
         segmenter.cut()
         assert self._ended is not None
         self._take(self._ended, NOWHERE)
-        self._book(dive, self._ended)
+        self._count_segment(dive, self._ended)
         if not self._looping:
-            turn.steps, turn.counted = 0, set(range(turn.page))
+            window.steps, window.counted = 0, set(range(window.segment))
         self._end()
 
     def _write_complete(self) -> None:
         """So that a run that is killed, or is read while it goes, has its tables."""
         for dive in list(self._unwritten) if self._request is None else ():
-            turn, data = self._results[dive]
-            if turn.steady and dive.guarded(dive.is_complete)(data):
+            window, data = self._results[dive]
+            if window.steady and dive.guarded(dive.is_complete)(data):
                 self._write(dive)
         if self._detector is not None:
             self._detector.rows.discard()
 
     def _write(self, dive: Dive[Any]) -> None:
         self._unwritten.discard(dive)
-        turn, data = self._results[dive]
+        window, data = self._results[dive]
         dive.info.pop("missing", None)
-        dive.info.update({"turn": turn.number, "steps": turn.steps, "steady": turn.steady})
-        dive.guarded(dive.write)(turn, data)
+        dive.info.update({"turn": window.number, "steps": window.steps, "steady": window.steady})
+        dive.guarded(dive.write)(window, data)
 
     def _close(self) -> None:
         self._end()
@@ -270,8 +278,8 @@ class Scheduler(Probe):
             elif dive.on:
                 dive.info.setdefault(
                     "missing",
-                    f"The run was too short for {dive.flag}: deep dives take turns, a step or more each. "
-                    "Run more steps, or ask for it alone.",
+                    f"The run was too short for {dive.flag}: deep dives run one after another, "
+                    "a step or more each. Run more steps, or ask for it alone.",
                 )
             if "missing" in dive.info:
                 self.recorder.rank.note(dive.info["missing"])

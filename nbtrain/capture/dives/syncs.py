@@ -1,4 +1,4 @@
-"""`--find-syncs`: the lines that make the host wait for a CUDA card, from torch's sync debug mode."""
+"""`--find-syncs`: the lines that make the host wait for a CUDA GPU, from torch's sync debug mode."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.lines import listings
-from nbtrain.capture.dives.lines.timer import LineClock
+from nbtrain.capture.dives.lines.timer import LineTimer
 from nbtrain.capture.events import BACKWARD, OVERHEAD
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import NOWHERE, Line, code_of, is_plumbing, is_users, label_of
@@ -29,8 +29,8 @@ _OFF, _WARN = 0, 1
 
 @dataclass
 class _Syncs:
-    clock: LineClock
-    counts: Counter[tuple[int, Line]] = field(default_factory=Counter)  # by page and line
+    timer: LineTimer
+    counts: Counter[tuple[int, Line]] = field(default_factory=Counter)  # by segment and line
     mode: int | None = None  # the user's own, once CUDA has started
 
 
@@ -42,44 +42,44 @@ class SyncDive(Dive[_Syncs]):
         self._starts = listings.Statements()
         self._libraries: set[str] = set()  # files in which a sync was seen, so their lines are timed too
 
-    def begin(self, turn: Turn) -> _Syncs | None:
+    def begin(self, window: SamplingWindow) -> _Syncs | None:
         if not devices.cuda_started():
             self.info["missing"] = (
-                "--find-syncs had no device to wait for: it watches CUDA cards, and this run used none."
+                "--find-syncs had no device to wait for: it watches CUDA GPUs, and this run used none."
             )
-            # The first lines of a cell may yet start CUDA. `is_available()` would poison a later fork.
-            if turn.number or not torch.cuda.device_count():
+            # The first lines of a cell may yet start CUDA. `is_available()` would break CUDA in later forks.
+            if window.number or not torch.cuda.device_count():
                 return None
-        clock = LineClock(self, turn, self._wants, self._starts, detailed=False, before_line=self._arm)
-        syncs = self.data = _Syncs(clock)
+        timer = LineTimer(self, window, self._wants, self._starts, detailed=False, before_line=self._arm)
+        syncs = self.data = _Syncs(timer)
         self._catch_warnings(syncs)
         self.undo(lambda: self._disarm(syncs))
         self._arm()
-        clock.start()
+        timer.start()
         return syncs
 
     def pause(self, data: _Syncs) -> None:
-        data.clock.stop()
+        data.timer.stop()
 
     def is_useful(self, data: _Syncs) -> bool:
         return data.mode is not None
 
-    def write(self, turn: Turn, data: _Syncs) -> None:
-        self.info["own_ms"] = data.clock.ledger.own_ms
-        self.info["remarks"] = data.clock.remarks()
+    def write(self, window: SamplingWindow, data: _Syncs) -> None:
+        self.info["own_ms"] = data.timer.tree.own_ms
+        self.info["remarks"] = data.timer.remarks()
         calls: Counter[Line] = Counter()
-        for (page, line), count in data.counts.items():
-            if page in turn.counted:
+        for (segment, line), count in data.counts.items():
+            if segment in window.counted:
                 calls[self._starts.first(line)] += count
-        times = data.clock.totals(turn.counted)
+        times = data.timer.totals(window.counted)
         self.publish(
             {
                 "label": label_of(line[0]),
                 "line": line[1],
                 "code": code_of(line),
                 "calls": count,
-                "per_step": count / turn.steps if turn.steps else math.nan,
-                "host_ms": turn.mean(times[line].host) if line in times else math.nan,
+                "per_step": count / window.steps if window.steps else math.nan,
+                "host_ms": window.mean(times[line].host) if line in times else math.nan,
             }
             for line, count in calls.most_common()
         )
@@ -118,7 +118,7 @@ class SyncDive(Dive[_Syncs]):
         ours = filters[0]
 
         def remove_filter() -> None:
-            # The turn may have begun or ended inside a `catch_warnings` block, which swaps the list.
+            # The window may have begun or ended inside a `catch_warnings` block, which swaps the list.
             current: Any = warnings.filters
             for each in (filters, current):
                 with contextlib.suppress(ValueError):
@@ -127,14 +127,14 @@ class SyncDive(Dive[_Syncs]):
         self.undo(remove_filter)
 
     def _count(self, syncs: _Syncs, warning: warnings.WarningMessage) -> None:
-        recorder, turn = self.recorder, self.turn
+        recorder, window = self.recorder, self.window
         # Backward passes run on threads of their own. Other threads' waits do not hold the loop up.
         in_loop = recorder.log.thread == get_ident() or recorder.log.phase == BACKWARD
-        if turn is not None and in_loop and recorder.log.phase != OVERHEAD:
+        if window is not None and in_loop and recorder.log.phase != OVERHEAD:
             line = _users_line(warning)
-            syncs.counts[turn.page, line] += 1
+            syncs.counts[window.segment, line] += 1
             self._libraries.add(line[0])
-            syncs.clock.tracer.wanted[line[0]] = True
+            syncs.timer.tracer.wanted[line[0]] = True
 
 
 def _users_line(warning: warnings.WarningMessage) -> Line:

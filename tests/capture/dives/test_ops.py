@@ -9,7 +9,7 @@ from torch.autograd import DeviceType
 from torch.utils.data import DataLoader, Dataset
 
 import nbtrain
-from nbtrain.capture.dives.base import Turn
+from nbtrain.capture.dives.base import SamplingWindow
 from nbtrain.capture.dives.kineto import read_events
 from nbtrain.capture.dives.ops import tabulate
 from nbtrain.capture.events import FORWARD
@@ -127,8 +127,8 @@ def test_a_kernel_goes_to_the_phase_that_launched_it_however_late_it_runs():
         event("replayed", 2500, 3000, own=9, on_card=True),
         event("our norm", 3000, 3100, own=10, linked=5, on_card=True),
     ]
-    turn = Turn(0, 1, True, steps=1, counted={0})
-    rows = tabulate(read_events(events, [(0, FORWARD, ""), None]), turn)
+    window = SamplingWindow(0, 1, True, steps=1, counted={0})
+    rows = tabulate(read_events(events, [(0, FORWARD, ""), None]), window)
     assert {row["phase"] for row in rows} == {"forward"}
     assert [(row["kind"], row["name"], row["device_ms"]) for row in rows] == [
         ("operator", "aten::addmm", 2.0),

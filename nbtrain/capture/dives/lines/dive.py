@@ -7,70 +7,72 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.lines import listings
 from nbtrain.capture.dives.lines.sampler import INTERVAL_MS, Sampler
-from nbtrain.capture.dives.lines.timer import LineClock, LineTotals
+from nbtrain.capture.dives.lines.timer import LineTimer, LineTotals
 from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import Line, is_users
 
-_LEAST_SAMPLED_MS = 3 * INTERVAL_MS
+_MIN_SAMPLED_MS = 3 * INTERVAL_MS
 
 
-class LineDive(Dive[LineClock]):
+class LineDive(Dive[LineTimer]):
     name = option = "lines"
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._starts = listings.Statements()
-        self._clocks: list[tuple[Turn, LineClock]] = []
+        self._timers: list[tuple[SamplingWindow, LineTimer]] = []
 
     def install(self) -> None:
         super().install()
-        self._sampler = Sampler(self._is_between_turns)
+        self._sampler = Sampler(self._is_between_windows)
         self.undo(self._sampler.stop)
         self._sampler.start()
 
-    def begin(self, turn: Turn) -> LineClock:
-        clock = LineClock(self, turn, is_users, self._starts, detailed=True)
-        self._clocks.append((turn, clock))
-        clock.start()
-        return clock
+    def begin(self, window: SamplingWindow) -> LineTimer:
+        timer = LineTimer(self, window, is_users, self._starts, detailed=True)
+        self._timers.append((window, timer))
+        timer.start()
+        return timer
 
-    def pause(self, data: LineClock) -> None:
+    def pause(self, data: LineTimer) -> None:
         data.stop()
 
-    def is_useful(self, data: LineClock) -> bool:
-        return not data.taken_over or data is self._clocks[0][1]
+    def is_useful(self, data: LineTimer) -> bool:
+        return not data.taken_over or data is self._timers[0][1]
 
-    def is_complete(self, data: LineClock) -> bool:
-        return all(clock.ledger.collect() for _, clock in self._clocks)
+    def is_complete(self, data: LineTimer) -> bool:
+        return all(timer.tree.collect() for _, timer in self._timers)
 
-    def write(self, turn: Turn, data: LineClock) -> None:
+    def write(self, window: SamplingWindow, data: LineTimer) -> None:
         self.is_complete(data)
-        self.info["own_ms"] = data.ledger.own_ms
+        self.info["own_ms"] = data.tree.own_ms
         self.info["remarks"] = data.remarks()
         seen: dict[Line, LineTotals] = defaultdict(LineTotals)
-        for each, clock in self._clocks:
-            clock.totals(range(each.page + 1), into=seen)
-        # A line that never began, in any turn, only called the code that is being profiled.
+        for each, timer in self._timers:
+            timer.totals(range(each.segment + 1), into=seen)
+        # A line that never began, in any window, only called the code that is being profiled.
         callers = {self._starts.first(line) for line in self._sampler.callers}
         outside = {line: totals for line, totals in seen.items() if totals.calls or line not in callers}
-        inside = {line: totals for line, totals in _of_steps(turn, data).items() if line in outside}
+        inside = {line: totals for line, totals in _of_steps(window, data).items() if line in outside}
         sampled = self._add_samples(outside, ignored=callers.union(inside))
         labels = listings.distinct_labels(dict.fromkeys(filename for filename, _ in outside))
         rows = [
-            _row(labels, line, inside.get(line, totals), turn.steps if line in inside else 0, line in sampled)
+            _row(
+                labels, line, inside.get(line, totals), window.steps if line in inside else 0, line in sampled
+            )
             for line, totals in outside.items()
         ]
-        steps = max(len(self.recorder.rank["steps"]), turn.steps)
+        steps = max(len(self.recorder.rank["steps"]), window.steps)
         self.publish(sorted(rows, key=lambda row: -_cost(row) * (steps if row["in_step"] else 1)))
         self._write_listing(labels, list(outside))
 
-    def _is_between_turns(self) -> bool:
-        recorder, clock = self.recorder, self.data
-        traced = clock is not None and clock.tracer.on
+    def _is_between_windows(self) -> bool:
+        recorder, timer = self.recorder, self.data
+        traced = timer is not None and timer.tracer.on
         return self.on and not traced and recorder.log.thread is not None and recorder.log.phase != OVERHEAD
 
     def _add_samples(self, outside: dict[Line, LineTotals], ignored: Collection[Line]) -> set[Line]:
@@ -80,7 +82,7 @@ class LineDive(Dive[LineClock]):
             for depth, line in enumerate(lines):
                 found[line].host += ms
                 found[line].self_host += 0.0 if depth else ms
-        sampled = {line for line, totals in found.items() if totals.host >= _LEAST_SAMPLED_MS}
+        sampled = {line for line, totals in found.items() if totals.host >= _MIN_SAMPLED_MS}
         for line in sampled:
             traced, more = outside.get(line, LineTotals()), found[line]
             outside[line] = LineTotals(0, traced.host + more.host, traced.self_host + more.self_host)
@@ -98,17 +100,17 @@ class LineDive(Dive[LineClock]):
         self.publish(rows, "listing")
 
 
-def _of_steps(turn: Turn, clock: LineClock) -> dict[Line, LineTotals]:
-    totals = clock.totals(turn.counted) if turn.steps else {}
-    if turn.last and turn.steps > 1:
-        # No cut comes between a loop's last step and the code after the loop.
-        earlier = clock.totals(turn.counted - {max(turn.counted)})
+def _of_steps(window: SamplingWindow, timer: LineTimer) -> dict[Line, LineTotals]:
+    totals = timer.totals(window.counted) if window.steps else {}
+    if window.last and window.steps > 1:
+        # No boundary comes between a loop's last step and the code after the loop.
+        earlier = timer.totals(window.counted - {max(window.counted)})
         return {line: figures for line, figures in totals.items() if line in earlier}
     return totals
 
 
 def _cost(row: dict[str, Any]) -> float:
-    """On a card, a line that only waits for earlier lines' kernels has cost nothing."""
+    """On a GPU, a line that only waits for earlier lines' kernels has cost nothing."""
     return float(row["self_host_ms"] if math.isnan(row["self_device_ms"]) else row["self_device_ms"])
 
 

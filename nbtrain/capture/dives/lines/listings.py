@@ -1,4 +1,4 @@
-"""Which files are the user's own, and their statements and text."""
+"""The statements and text of the user's source files, for the listing."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from itertools import pairwise
 
 from nbtrain.capture.source_lines import Line, label_of
 
-_LONGEST_LINE = 200
+_MAX_LINE_LENGTH = 200
 # Lines that did not run are shown between two that did, up to this many.
-_LONGEST_GAP = 12
+_MAX_GAP_LINES = 12
 
 
 def statement_starts(filename: str) -> dict[int, int]:
@@ -57,7 +57,7 @@ def distinct_labels(filenames: Iterable[str]) -> dict[str, str]:
 
 
 def text_of(filename: str, line: int) -> str:
-    return linecache.getline(filename, line).rstrip().expandtabs(4)[:_LONGEST_LINE]
+    return linecache.getline(filename, line).rstrip().expandtabs(4)[:_MAX_LINE_LENGTH]
 
 
 def lines_around(filename: str, ran: Collection[int], starts: Mapping[int, int]) -> list[int]:
@@ -76,6 +76,6 @@ def lines_around(filename: str, ran: Collection[int], starts: Mapping[int, int])
     for before, after in pairwise(ordered):
         between = source[before : after - 1]
         defines = any(text.lstrip().startswith(("def ", "class ", "async def ")) for text in between)
-        if len(between) <= (_LONGEST_GAP if before >= first else 2) and not defines:
+        if len(between) <= (_MAX_GAP_LINES if before >= first else 2) and not defines:
             shown.update(range(before, after))
     return sorted(shown)

@@ -1,6 +1,6 @@
 """Samples which of the user's lines a thread is on.
 
-It is too coarse for the lines of a step. But it costs next to nothing, so it can watch between the turns
+It is too coarse for the lines of a step. But it costs next to nothing, so it can watch between the windows
 for what runs rarely and long: validation, a checkpoint, the code after the loop.
 """
 

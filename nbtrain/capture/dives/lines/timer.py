@@ -1,4 +1,4 @@
-"""Books a turn's time and memory to the source lines that ran in it."""
+"""Attributes a window's time and memory to the source lines that ran in it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from nbtrain.capture.dives.base import Dive, Turn
-from nbtrain.capture.dives.call_tree import MAX_TIMED, Entry, Ledger, Tally, sum_known
+from nbtrain.capture.dives.base import Dive, SamplingWindow
+from nbtrain.capture.dives.call_tree import MAX_TIMED, CallTree, Entry, Tally, sum_known
 from nbtrain.capture.dives.lines.listings import Statements
 from nbtrain.capture.dives.lines.tracing import Tracer
 from nbtrain.capture.events import OVERHEAD
@@ -42,20 +42,20 @@ class _Frame:
         self.level = self.peak = 0
 
 
-class LineClock:
-    """With `detailed`, it takes the device's time and memory too. `before_line` runs off the clock."""
+class LineTimer:
+    """With `detailed`, it takes the device's time and memory too. `before_line` is not timed."""
 
     def __init__(
         self,
         dive: Dive[Any],
-        turn: Turn,
+        window: SamplingWindow,
         wants: Callable[[str], bool],
         starts: Statements,
         *,
         detailed: bool,
         before_line: Callable[[], None] | None = None,
     ) -> None:
-        self.ledger = Ledger(dive.recorder, turn, on_device=detailed)
+        self.tree = CallTree(dive.recorder, window, on_device=detailed)
         self.tracer = Tracer(self)
         self.taken_over = False  # by a debugger
         self._dive, self._recorder, self._wants, self._starts = dive, dive.recorder, wants, starts
@@ -67,7 +67,7 @@ class LineClock:
     def start(self) -> None:
         dive = self._dive
         dive.undo(self.stop)
-        self.ledger.held = self._recorder.log.phase == OVERHEAD
+        self.tree.suspended = self._recorder.log.phase == OVERHEAD
         dive.follow_phases(self._on_phase)
         if self._detailed:
             watch = dive.guarded(lambda: self._watch_memory() if self.tracer.on else None)
@@ -80,7 +80,7 @@ class LineClock:
         self.taken_over |= not self.tracer.stop()
         try:
             if self._dive.on:
-                self.ledger.pause()
+                self.tree.pause()
                 while self._stack:
                     self._end_line(self._stack[-1])
                     self._stack.pop()
@@ -103,9 +103,9 @@ class LineClock:
 
     def enter(self, frame: FrameType, running: bool) -> None:
         try:
-            self.ledger.pause()
+            self.tree.pause()
             filename, stack = frame.f_code.co_filename, self._stack
-            stack.append(_Frame(stack[-1].entry if stack else self.ledger.root, self._starts[filename]))
+            stack.append(_Frame(stack[-1].entry if stack else self.tree.root, self._starts[filename]))
             if running:
                 self._begin_line(stack[-1], frame, counts=False)
             self._resume()
@@ -119,7 +119,7 @@ class LineClock:
             if self._lines_left < 0:
                 self.stop()
             elif top.starts.get(number, number) != top.line:
-                self.ledger.pause()
+                self.tree.pause()
                 if self._detailed and self._recorder.tracker.timeline is None:
                     self._recorder.tracker.follow_cuda()
                 level = self._end_line(top)
@@ -133,7 +133,7 @@ class LineClock:
     def leave(self) -> None:
         try:
             if self._stack:
-                self.ledger.pause()
+                self.tree.pause()
                 self._end_line(self._stack[-1])
                 self._stack.pop()
                 self._resume()
@@ -141,12 +141,12 @@ class LineClock:
             self._fail(error)
 
     def totals(
-        self, pages: Collection[int], into: dict[Line, LineTotals] | None = None
+        self, segments: Collection[int], into: dict[Line, LineTotals] | None = None
     ) -> dict[Line, LineTotals]:
-        """Each line's figures over these pages of the turn, added to the `defaultdict` `into` if given."""
+        """Each line's figures over these segments, added to the `defaultdict` `into` if given."""
         totals = defaultdict(LineTotals) if into is None else into
-        for entry in self.ledger.root.below():
-            if not (tallies := entry.on(pages)):
+        for entry in self.tree.root.descendants():
+            if not (tallies := entry.tallies_in(segments)):
                 continue
             host, device = sum(t.host for t in tallies), sum_known(t.device_ms for t in tallies)
             own = totals[entry.key]
@@ -166,20 +166,20 @@ class LineClock:
         self._dive.fail(error)
 
     def _resume(self) -> None:
-        if self._stack and (entry := self._stack[-1].entry) is not self.ledger.root:
-            self.ledger.resume(entry)
+        if self._stack and (entry := self._stack[-1].entry) is not self.tree.root:
+            self.tree.resume(entry)
 
     def _on_phase(self, phase: int) -> None:
-        ledger = self.ledger
-        if (phase == OVERHEAD) != ledger.held and self.tracer.on:
-            ledger.pause()
-            ledger.held = phase == OVERHEAD
+        tree = self.tree
+        if (phase == OVERHEAD) != tree.suspended and self.tracer.on:
+            tree.pause()
+            tree.suspended = phase == OVERHEAD
             self._resume()
 
     def _begin_line(self, top: _Frame, frame: FrameType, *, counts: bool = True, level: int = -1) -> None:
         top.line = top.starts.get(frame.f_lineno, frame.f_lineno)
         top.entry = top.caller.child((frame.f_code.co_filename, top.line))
-        tally = self.ledger.tally(top.entry)
+        tally = self.tree.tally(top.entry)
         tally.calls += counts
         if self._watch is not None and tally.calls <= MAX_TIMED:
             top.level = top.peak = level if level >= 0 else self._lap()
@@ -205,7 +205,7 @@ class LineClock:
         return level
 
     def _watch_memory(self) -> None:
-        """Also when the measurements move to a card. Lines that are under way then go without a figure."""
+        """Also when the measurements move to a GPU. Lines that are under way then go without a figure."""
         watch, self._watch = self._watch, None
         if watch is not None:
             watch.close()

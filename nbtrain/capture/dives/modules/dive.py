@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nbtrain.capture.dives.base import Dive, Turn
+from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.call_tree import Entry, sum_known
-from nbtrain.capture.dives.kineto import Rival
+from nbtrain.capture.dives.kineto import UserProfilerWatch
 from nbtrain.capture.dives.modules import graphs
 from nbtrain.capture.dives.modules.flops import count_flops
 from nbtrain.capture.dives.modules.names import ModuleNames, Named
 from nbtrain.capture.dives.modules.storages import blocks
-from nbtrain.capture.dives.modules.timer import BACK, FORTH, ModuleClock
+from nbtrain.capture.dives.modules.timer import BACKWARD_SIDE, FORWARD_SIDE, ModuleTimer
 from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.recorder import Recorder
@@ -29,74 +29,74 @@ from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 OUTSIDE = "(outside modules)"
 
 
-class ModuleDive(Dive[ModuleClock]):
+class ModuleDive(Dive[ModuleTimer]):
     name = option = "modules"
-    # The profiler that counts FLOPs slows a step a little, so it has a turn before the one that is timed.
+    # The profiler that counts FLOPs slows a step a little, so it has a window before the one that is timed.
     plan = (1, 3)
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._names = ModuleNames()
         self._forward: ForwardProbe = recorder.probes[ForwardProbe]
-        self._counts: list[tuple[Turn, ModuleClock]] = []
-        self._flops: dict[Turn, Counter[Named | None]] = {}
+        self._counts: list[tuple[SamplingWindow, ModuleTimer]] = []
+        self._flops: dict[SamplingWindow, Counter[Named | None]] = {}
         self._state_bytes: dict[int, int] = {}  # by optimizer
 
     def install(self) -> None:
         super().install()
-        self._rival = Rival(self)
+        self._user_profiler = UserProfilerWatch(self)
         self.patch(self._forward, "inside", self._call)
         self.recorder.probes[UpdateProbe].on_end.append(self.guarded(self._after_update))
 
-    def begin(self, turn: Turn) -> ModuleClock:
-        clock = ModuleClock(self, turn, self._names)
+    def begin(self, window: SamplingWindow) -> ModuleTimer:
+        timer = ModuleTimer(self, window, self._names)
         self.patch(self._forward, "deep", True)
-        self._follow_backward(clock)
-        self._follow_checkpoints(clock)
-        if turn.length == 1 and not self._rival.has_profiler:
-            self._counts.append((turn, clock))
-            self.undo(lambda: self._count_flops(turn, clock) if turn.steady and self.on else None)
-            self.undo(clock.recording.stop)
-            clock.recording.start(shapes=True)
-            self.follow_phases(clock.on_phase)
-            clock.on_phase(self.recorder.log.phase)
-        return clock
+        self._follow_backward(timer)
+        self._follow_checkpoints(timer)
+        if window.length == 1 and not self._user_profiler.has_profiler:
+            self._counts.append((window, timer))
+            self.undo(lambda: self._count_flops(window, timer) if window.steady and self.on else None)
+            self.undo(timer.recording.stop)
+            timer.recording.start(shapes=True)
+            self.follow_phases(timer.on_phase)
+            timer.on_phase(self.recorder.log.phase)
+        return timer
 
-    def pause(self, data: ModuleClock) -> None:
+    def pause(self, data: ModuleTimer) -> None:
         data.stop()
 
-    def is_complete(self, data: ModuleClock) -> bool:
-        return data.ledger.collect()
+    def is_complete(self, data: ModuleTimer) -> bool:
+        return data.tree.collect()
 
     @uncompiled
     def _call(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        clock, outer = self.data, None
-        if clock is not None and self.on:
+        timer, outer = self.data, None
+        if timer is not None and self.on:
             dynamo = set_dynamo(None)
             try:
                 # After a graph break, some of a compiled model's layers run as usual. It is measured whole.
                 if dynamo is None and not torch.compiler.is_compiling():
-                    outer = clock.enter(module, torch_compat.is_compiled(module))
+                    outer = timer.enter(module, torch_compat.is_compiled(module))
             except Exception as error:
                 self.fail(error)
             finally:
                 set_dynamo(dynamo)
-        if clock is None or outer is None:
+        if timer is None or outer is None:
             return call(*args, **kwargs)
         try:
             return call(*args, **kwargs)
         finally:
             try:
                 if self.on:
-                    clock.leave(outer)
+                    timer.leave(outer)
             except Exception as error:
                 self.fail(error)
 
-    def _follow_backward(self, clock: ModuleClock) -> None:
+    def _follow_backward(self, timer: ModuleTimer) -> None:
         # Not `wrap`: a checkpoint's inner pass runs on one of autograd's threads.
         run = torch_compat.RUN_BACKWARD.get()
-        before, after = self.guarded(clock.before_backward), self.guarded(clock.after_backward)
+        before, after = self.guarded(timer.before_backward), self.guarded(timer.after_backward)
 
         @uncompiled
         def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ class ModuleDive(Dive[ModuleClock]):
 
         self.patch(*torch_compat.RUN_BACKWARD.locate(), run_backward)
 
-    def _follow_checkpoints(self, clock: ModuleClock) -> None:
+    def _follow_checkpoints(self, timer: ModuleTimer) -> None:
         def nothing(*_: Any) -> None:
             pass
 
@@ -118,41 +118,45 @@ class ModuleDive(Dive[ModuleClock]):
         # From torch 2.14 on, the second only passes calls to the first.
         names = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
         if name := next((name for name in names if hasattr(checkpoints, name)), None):
-            self.wrap(checkpoints, name, lambda *args, **kwargs: clock.checkpointed(args), nothing)
+            self.wrap(checkpoints, name, lambda *args, **kwargs: timer.checkpointed(args), nothing)
         if not graphs.READS_RAW:
             for verb, by in (("push", 1), ("pop", -1)):
                 name = f"_{verb}_saved_tensors_default_hooks"
-                self.wrap(torch._C._autograd, name, lambda *_, by=by: clock.hooks_changed(by), nothing)
+                self.wrap(torch._C._autograd, name, lambda *_, by=by: timer.hooks_changed(by), nothing)
 
     def _after_update(self, optimizer: Optimizer, index: int) -> None:
         if self.data is not None:
             kind = self.recorder.tracker.device.torch_device.type
             self._state_bytes[index] = sum(blocks(optimizer.state.values(), kind).values())
 
-    def _count_flops(self, turn: Turn, clock: ModuleClock) -> Counter[Named | None]:
+    def _count_flops(self, window: SamplingWindow, timer: ModuleTimer) -> Counter[Named | None]:
         """For one step: each module's with its children's, and under None the whole step's."""
-        if turn not in self._flops:
+        if window not in self._flops:
             own: Counter[Entry] = Counter()
-            for (page, entry), count in count_flops(clock.recording.operators()):
-                own[entry] += count if page in turn.counted else 0
-            self._flops[turn] = _with_children(own)
-        return self._flops[turn]
+            for (segment, entry), count in count_flops(timer.recording.operators()):
+                own[entry] += count if segment in window.counted else 0
+            self._flops[window] = _with_children(own)
+        return self._flops[window]
 
     def _best_flops(self) -> dict[Named | None, float] | None:
-        for turn, clock in reversed(self._counts):
-            # Compiling runs operators on stand-ins, which would be counted.
-            if turn is not self.turn and turn.counted and not (turn.compiled or clock.recording.displaced):
-                counts = self._count_flops(turn, clock)
-                return defaultdict(float, {named: turn.mean(count) for named, count in counts.items()})
+        for window, timer in reversed(self._counts):
+            # Compiling runs operators on fake tensors, which would be counted.
+            if (
+                window is not self.window
+                and window.counted
+                and not (window.compiled or timer.recording.displaced)
+            ):
+                counts = self._count_flops(window, timer)
+                return defaultdict(float, {named: window.mean(count) for named, count in counts.items()})
         return None
 
-    def write(self, turn: Turn, data: ModuleClock) -> None:
-        data.ledger.collect()
+    def write(self, window: SamplingWindow, data: ModuleTimer) -> None:
+        data.tree.collect()
         self._names.recount()
         flops = self._best_flops()
-        rows = _rows(turn, data, flops)
+        rows = _rows(window, data, flops)
         self.publish(sorted(rows, key=lambda row: -row["self_ms"]))
-        self.info["own_ms"] = data.ledger.own_ms
+        self.info["own_ms"] = data.tree.own_ms
         self.info["remarks"] = []
         if flops is not None:
             self.info["flops"] = flops[None]
@@ -166,7 +170,7 @@ class ModuleDive(Dive[ModuleClock]):
             self.remark("No module was called, or only from inside a compiled function.")
         modules = self._names.modules()
         data.hold("weights", [[*m.parameters(recurse=False), *m.buffers(recurse=False)] for m in modules])
-        saved = (sum(each.values()) for page, each in data.passes if page in turn.counted)
+        saved = (sum(each.values()) for segment, each in data.passes if segment in window.counted)
         self.info["held_bytes"] = {
             "weights": data.held["weights"],
             "gradients": data.held["gradients"],
@@ -184,22 +188,24 @@ def _with_children(own: Counter[Entry]) -> Counter[Named | None]:
     return totals
 
 
-def _rows(turn: Turn, clock: ModuleClock, flops: dict[Named | None, float] | None) -> list[dict[str, Any]]:
-    root = clock.ledger.root
-    on_card = any(tally.timed for entry in root.below() for tally in entry.tallies.values())
+def _rows(
+    window: SamplingWindow, timer: ModuleTimer, flops: dict[Named | None, float] | None
+) -> list[dict[str, Any]]:
+    root = timer.tree.root
+    on_gpu = any(tally.timed for entry in root.descendants() for tally in entry.tallies.values())
     parents: dict[Named | None, Named | None] = {}
     sums: dict[Named | None, Counter[str]] = defaultdict(Counter)
-    for entry in (*root.below(), root):
-        for side, column in ((FORTH, "forward_ms"), (BACK, "backward_ms")):
-            if tallies := entry.on(turn.counted, side):
+    for entry in (*root.descendants(), root):
+        for side, column in ((FORWARD_SIDE, "forward_ms"), (BACKWARD_SIDE, "backward_ms")):
+            if tallies := entry.tallies_in(window.counted, side):
                 parents.setdefault(entry.key, entry.parent.key if entry.parent else None)
                 host = sum(tally.host for tally in tallies)
-                ms = sum_known([0.0, *(tally.device_ms for tally in tallies)]) if on_card else host
+                ms = sum_known([0.0, *(tally.device_ms for tally in tallies)]) if on_gpu else host
                 calls = sum(tally.calls for tally in tallies)
                 sums[entry.key].update({"calls": calls, "self_ms": ms, f"self_{column}": ms})
                 for named in entry.lineage() or [None]:
                     sums[named].update({column: ms, "host_ms": host})
-    passes = [saved for page, saved in clock.passes if page in turn.counted]
+    passes = [saved for segment, saved in timer.passes if segment in window.counted]
     for saved in passes:
         own: Counter[Named | None] = Counter()
         for entry, size in saved.items():
@@ -213,9 +219,9 @@ def _rows(turn: Turn, clock: ModuleClock, flops: dict[Named | None, float] | Non
     for order, (named, parent) in enumerate(parents.items()):
         figures = sums[named]
         times = ["calls", "self_ms", "host_ms", "forward_ms", "self_forward_ms"]
-        row: dict[str, Any] = {name: turn.mean(figures[name]) for name in times}
+        row: dict[str, Any] = {name: window.mean(figures[name]) for name in times}
         if passes or figures["backward_ms"]:
-            row |= {name: turn.mean(figures[name]) for name in ("backward_ms", "self_backward_ms")}
+            row |= {name: window.mean(figures[name]) for name in ("backward_ms", "self_backward_ms")}
             row |= {name: figures[name] for name in ("saved_bytes", "self_saved_bytes")}
         if named is None:
             inside = [key for key, above in parents.items() if key is not None and above is None]

@@ -89,7 +89,7 @@ def _variable_holding(module: nn.Module) -> tuple[nn.Module, str]:
 
     Not their locals: before Python 3.13, reading those leaves a copy that keeps tensors alive.
     """
-    best, most = (module, ""), 0
+    best, best_size = (module, ""), 0
     frame: FrameType | None = sys._getframe(1)
     spaces: dict[int, dict[str, object]] = {}
     while frame is not None and len(spaces) < _MAX_FRAMES:
@@ -101,6 +101,6 @@ def _variable_holding(module: nn.Module) -> tuple[nn.Module, str]:
             if issubclass(type(value), nn.Module) and not name.startswith("_"):
                 assert isinstance(value, nn.Module)
                 parts = list(value.modules())
-                if len(parts) > most and any(part is module for part in parts):
-                    best, most = (value, name), len(parts)
+                if len(parts) > best_size and any(part is module for part in parts):
+                    best, best_size = (value, name), len(parts)
     return best

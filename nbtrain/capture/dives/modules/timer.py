@@ -1,4 +1,4 @@
-"""Books a turn's time and saved activations to the modules that ran in it.
+"""Attributes a window's time and saved activations to the modules that ran in it.
 
 Backward time needs no hook on a module or on its outputs: each node of the graph belongs to the module
 that was running when it was made, and says so just before it runs.
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrain.capture.dives.base import Dive, Turn
-from nbtrain.capture.dives.call_tree import Entry, Ledger
+from nbtrain.capture.dives.base import Dive, SamplingWindow
+from nbtrain.capture.dives.call_tree import CallTree, Entry
 from nbtrain.capture.dives.kineto import Recording
 from nbtrain.capture.dives.modules import graphs
 from nbtrain.capture.dives.modules.names import ModuleNames, Named
@@ -25,25 +25,25 @@ from nbtrain.capture.events import BACKWARD, FORWARD, OTHER
 from nbtrain.devices import torch_compat
 from nbtrain.devices.torch_compat import node_number
 
-FORTH, BACK = 0, 1
+FORWARD_SIDE, BACKWARD_SIDE = 0, 1
 # The entry whose clock runs, its side, and whether this is a forward that a checkpoint repeats.
 Place = tuple[Entry | None, int, bool]
-_NOWHERE: Place = (None, FORTH, False)
+_NOWHERE: Place = (None, FORWARD_SIDE, False)
 
 
-class ModuleClock:
-    """The ledger's root stands for the work outside all modules, such as a loss function's."""
+class ModuleTimer:
+    """The call tree's root stands for the work outside all modules, such as a loss function's."""
 
-    def __init__(self, dive: Dive[Any], turn: Turn, names: ModuleNames) -> None:
-        self.ledger = Ledger(dive.recorder, turn)
-        self.recording: Recording[tuple[int, Entry]] = Recording()  # for FLOPs; by page and entry
-        self.passes: list[tuple[int, Counter[Entry]]] = []  # each backward's page and saved bytes
+    def __init__(self, dive: Dive[Any], window: SamplingWindow, names: ModuleNames) -> None:
+        self.tree = CallTree(dive.recorder, window)
+        self.recording: Recording[tuple[int, Entry]] = Recording()  # for FLOPs; by segment and entry
+        self.passes: list[tuple[int, Counter[Entry]]] = []  # each backward's segment and saved bytes
         self.held: Counter[str] = Counter()
         self.on = True
-        self._dive, self._recorder, self._turn, self._names = dive, dive.recorder, turn, names
+        self._dive, self._recorder, self._window, self._names = dive, dive.recorder, window, names
         self._place = _NOWHERE
         self._first: dict[Named, Entry] = {}
-        self._makers = graphs.History(self.ledger.root)
+        self._creators = graphs.History(self.tree.root)
         self._hooked = graphs.History(False)
         self._hooks_open = 0
         self._kept: list[tuple[int, Entry, list[tuple[Block, int, int]]]] = []  # by checkpoints
@@ -63,10 +63,10 @@ class ModuleClock:
             repeated or (recorder.log.phase == FORWARD and recorder.log.thread == get_ident())
         ):
             return None
-        caller = outer[0] or self.ledger.root
+        caller = outer[0] or self.tree.root
         if caller.key is not None and caller.key.compiled and not repeated:
             return None
-        self.ledger.pause()
+        self.tree.pause()
         named = self._names.of(module, caller.key)
         named.compiled |= compiled
         if named is caller.key:  # inside its own wrapper
@@ -76,12 +76,12 @@ class ModuleClock:
         else:
             entry = caller.child(named)
             self._first.setdefault(named, entry)
-            self.ledger.tally(entry).calls += 1
-        self._go((entry, BACK if repeated else FORTH, repeated), makes=True)
+            self.tree.tally(entry).calls += 1
+        self._go((entry, BACKWARD_SIDE if repeated else FORWARD_SIDE, repeated), makes=True)
         return outer
 
     def leave(self, outer: Place) -> None:
-        self.ledger.pause()
+        self.tree.pause()
         self._go(outer, makes=True)
 
     def on_phase(self, phase: int) -> None:
@@ -89,19 +89,19 @@ class ModuleClock:
             entry, _, repeated = self._place
             # Neither repeated work nor the optimizer's is part of the model's FLOPs.
             counts = self.on and not repeated and phase in (FORWARD, BACKWARD, OTHER)
-            self.recording.label((self._turn.page, entry or self.ledger.root) if counts else None)
+            self.recording.label((self._window.segment, entry or self.tree.root) if counts else None)
 
     def stop(self) -> None:
-        self.ledger.pause()
+        self.tree.pause()
         self.on = False
         self.recording.label(None)
 
     def before_backward(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any | None:
         if not self.on or not (self._depth or self._recorder.log.thread == get_ident()):
             return None
-        self.ledger.pause()
+        self.tree.pause()
         nodes, leaves = graphs.walk(roots)
-        owners = [self._makers.at(node_number(node)) for node in nodes]
+        owners = [self._creators.at(node_number(node)) for node in nodes]
         if not self._depth and self._place is _NOWHERE:
             self._note_saved(nodes, owners, leaves)
         hooks = {owner: self._dive.guarded(partial(self._before_node, owner)) for owner in set(owners)}
@@ -111,7 +111,7 @@ class ModuleClock:
         return self._place, handles, leaves
 
     def after_backward(self, token: Any) -> None:
-        self.ledger.pause()
+        self.tree.pause()
         outer, handles, leaves = token
         self._depth -= 1
         for handle in handles:
@@ -121,30 +121,29 @@ class ModuleClock:
         self._go(outer)
 
     def hold(self, what: str, tensors: Sequence[object]) -> None:
+        """Keep the largest size that was seen of one part of the peak, such as "gradients"."""
         self.held[what] = max(self.held[what], sum(blocks(tensors, self._kind).values()))
 
     def checkpointed(self, inputs: object) -> None:
         """A checkpoint keeps its inputs where no node shows them."""
         if not self._depth and torch.is_grad_enabled():
             kept = graphs.activations(inputs, self._kind)
-            self._kept.append(
-                (torch_compat.SEQUENCE_NUMBER.get()(), self._place[0] or self.ledger.root, kept)
-            )
+            self._kept.append((torch_compat.SEQUENCE_NUMBER.get()(), self._place[0] or self.tree.root, kept))
 
     def hooks_changed(self, by: int) -> None:
         """Hooks on saved tensors were pushed or popped."""
         self._hooks_open += by
-        if self._hooks_open < 0:  # they were pushed before the turn began
+        if self._hooks_open < 0:  # they were pushed before the window began
             self._hooked, self._hooks_open = graphs.History(True), 0
         self._hooked.note(self._hooks_open > 0)
 
     def _go(self, place: Place, *, makes: bool = False) -> None:
         entry, side, _ = self._place = place
         if makes:
-            self._makers.note(entry or self.ledger.root)
+            self._creators.note(entry or self.tree.root)
         self.on_phase(self._recorder.log.phase)
         if self.on:
-            self.ledger.resume(entry, side)
+            self.tree.resume(entry, side)
 
     def _before_node(self, owner: Entry, gradients: Any) -> None:
         if not self._queued:
@@ -152,12 +151,12 @@ class ModuleClock:
             self._queued = True
             done = self._dive.guarded(self._after_last_node)
             torch_compat.QUEUE_CALLBACK.get()(done)
-        if self._place != (owner, BACK, False):
-            self.ledger.pause()
-            self._go((owner, BACK, False))
+        if self._place != (owner, BACKWARD_SIDE, False):
+            self.tree.pause()
+            self._go((owner, BACKWARD_SIDE, False))
 
     def _after_last_node(self) -> None:
-        self.ledger.pause()
+        self.tree.pause()
         self._go(_NOWHERE)
 
     def _note_saved(self, nodes: list[Any], owners: list[Entry], leaves: list[torch.Tensor]) -> None:
@@ -184,6 +183,6 @@ class ModuleClock:
                 ):
                     seen.add((block, offset))
                     saved[owner] += size
-        self.passes.append((self._turn.page, saved))
+        self.passes.append((self._window.segment, saved))
         self.held["weights"] = max(self.held["weights"], sum(weights.values()))
         self.hold("early gradients", [parameter.grad for parameter in parameters])

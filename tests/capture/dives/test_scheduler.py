@@ -28,13 +28,13 @@ def test_the_tables_are_empty_without_a_dive():
 
 
 def test_slowed_steps_stay_out_of_the_typical_step_and_their_cost_is_stated(ticking, monkeypatch):
-    lap = timer.LineClock._begin_line
+    lap = timer.LineTimer._begin_line
 
     def slow_on_backward(self, top, frame, **options):
         ticking.wait(10 * ("loss.backward" in listings.text_of(frame.f_code.co_filename, frame.f_lineno)))
         lap(self, top, frame, **options)
 
-    monkeypatch.setattr(timer.LineClock, "_begin_line", slow_on_backward)
+    monkeypatch.setattr(timer.LineTimer, "_begin_line", slow_on_backward)
     with quiet(lines=True) as run:
         train(Net(ticking.wait, forward_ms=10), loader(9))
     assert slowed(run) == [0, 2, 3, 4, 5, 6]
@@ -251,7 +251,7 @@ def test_an_exception_passes_through_and_everything_is_undone(dive, side, error)
         ("modules", graphs, "walk"),
         ("modules", graphs.History, "note"),
         ("lines", listings, "statement_starts"),
-        ("lines", timer.LineClock, "_end_line"),
+        ("lines", timer.LineTimer, "_end_line"),
         ("lines", listings, "lines_around"),
         ("ops", kineto.Recording, "start"),
         ("ops", kineto, "read_events"),

@@ -86,7 +86,7 @@ def test_lines_get_the_cards_time_the_hosts_and_memory(card):
             loss = model(x).sum()
             loss.backward()
             loss.item()
-    table = run.lines[run.lines.label == "test_on_a_card.py"]
+    table = run.lines[run.lines.label == "test_on_a_gpu.py"]
     assert line_of(table, "model(x)")[["device_ms", "host_ms"]].tolist() == approx([13, 4])
     assert line_of(table, "backward")[["device_ms", "host_ms"]].tolist() == approx([20, 0])
     assert run.lines.code[0] == "loss.backward()"
@@ -100,7 +100,7 @@ def test_lines_follow_a_block_that_starts_cuda(card):
         second = card.allocate(4096)
         card.kernel(7)
     del first, second
-    table = run.lines[run.lines.label == "test_on_a_card.py"]
+    table = run.lines[run.lines.label == "test_on_a_gpu.py"]
     assert line_of(table, "kernel(7)").device_ms == approx(7)
     assert line_of(table, "4096").net_bytes == 4096
 
@@ -151,7 +151,7 @@ def test_syncs_are_counted_by_line_and_feed_the_finding(card):
     assert card.sync_debug_mode == 0
     assert "3 waits for the GPU a step" in report(run)
     (finding,) = (finding for finding in run.findings if finding.kind == "host_sync")
-    assert finding.location == f"test_on_a_card.py, line {run.syncs.line[0]}"
+    assert finding.location == f"test_on_a_gpu.py, line {run.syncs.line[0]}"
 
 
 def test_a_loop_with_no_sync_is_told_so(card):
