@@ -77,6 +77,7 @@ class Recorder:
         self.before_boundary: list[Callable[[], None]] = []  # what these log belongs to the batch that ends
         # For the deep dives: called with each boundary's event before it is logged, and again after.
         self.on_boundary: tuple[Callable[[Event], None], Callable[[], None]] | None = None
+        self.on_catch_up: list[Callable[[], None]] = []  # at each tick, and every few dozen steps between
         self.on_tick: list[Callable[[], None]] = []  # at most ten times a second
         self.on_totals: list[Callable[[], None]] = []  # once a second
         self.on_stop: list[Callable[[], None]] = []  # the user's code has ended; the device may be busy
@@ -255,6 +256,8 @@ class Recorder:
             self._tick()
         else:
             self.read_log()
+        for listener in self.on_catch_up:
+            listener()
 
     def _tick(self) -> None:
         """Collect what the device has finished, and let the views catch up."""

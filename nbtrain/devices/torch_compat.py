@@ -51,6 +51,8 @@ class PrivateName(NamedTuple):
 
 # The base of every DataLoader's iterator, also of those that were made before the profile.
 LOADER_NEXT = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+# Where an iterator draws a batch's indices from its sampler.
+LOADER_NEXT_INDEX = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index")
 # `Module.__call__` is the second of these, and runs the first whenever that is not None. It is the one way
 # into a module call that torch.compile does not notice.
 MODULE_CALL_OVERRIDE = PrivateName("torch.nn", "Module._compiled_call_impl")
@@ -133,6 +135,11 @@ def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside `torch.compile`'s wrapper."""
     children = vars(module).get("_modules")
     return children.get("_orig_mod") if isinstance(children, dict) else None
+
+
+def batches_ahead(iterator: Any) -> int:
+    """How many batches an iterator has asked of its workers, and not handed out yet."""
+    return iterator._send_idx - iterator._rcvd_idx  # type: ignore[no-any-return]
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

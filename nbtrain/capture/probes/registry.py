@@ -12,6 +12,7 @@ from nbtrain.capture.dives.scheduler import Scheduler
 from nbtrain.capture.dives.syncs import SyncDive
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.batch_indices import BatchIndexProbe
 from nbtrain.capture.probes.checkpoints import CheckpointProbe
 from nbtrain.capture.probes.collectives import CollectiveProbe
 from nbtrain.capture.probes.dataloader import FetchProbe
@@ -26,6 +27,7 @@ from nbtrain.capture.recorder import Recorder
 # A probe may use those before it, through `recorder.probes`.
 PROBES: list[type[Probe]] = [
     FetchProbe,
+    BatchIndexProbe,
     ForwardProbe,
     BackwardProbe,
     GradientProbe,
