@@ -286,6 +286,8 @@ def _item(places: Arrays, index: int) -> Item:
     part, location, count, ms, kind, code = (
         places[name][index] for name in ("part", "location", "count", "ms", "kind", "code")
     )
+    # The first line of a function says no more than its name.
+    code = "" if code.startswith(("def ", "async def ", "@")) else code
     return Item(part if part in PARTS else "other", location or None, int(count), float(ms), kind, code)
 
 

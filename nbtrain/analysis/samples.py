@@ -107,10 +107,12 @@ def _training_times(window: Window, summary: Summary) -> Floats:
     chosen = (window.steady if window.steady_count else np.isfinite(window.train_ms)) & (times > 0)
     if not chosen.any():
         return np.array([summary.step_ms])
-    level = float(times[chosen].mean())
-    for rows in window.stages:
-        if chosen[rows].any():
-            times[rows] *= level / times[rows][chosen[rows]].mean()
+    if len(window.stages) > 1:
+        usual = window.usual(times)
+        usual = np.where(usual > 0, usual, times)
+        # Slow steps keep their own length.
+        scaled = np.minimum(times, 2 * usual)
+        times = times + scaled * (usual[chosen].mean() / np.where(chosen, usual, 1.0) - 1)
     return times[chosen]
 
 

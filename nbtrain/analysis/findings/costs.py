@@ -19,6 +19,8 @@ SLOW_FACTOR = 2.5
 SLOW_MS = 10.0
 # The share of the steps' time that slow steps of one cause, or growth, must cost.
 MIN_SHARE = 0.10
+# Below this share they are the machine's noise, and count as a phase's regular time.
+NOISE_SHARE = 0.02
 
 HEAVY_SHARE = 0.25
 # Collating a batch and the Python between phases take a fair share of any tiny model's step. So a warning
@@ -66,7 +68,7 @@ class Costs:
             self.left["other"] = np.fmax(self.left["other"] - zero_filled(window["inference_ms"]), 0.0)
         if window.steady_count < MIN_STEPS or not self.left:
             return
-        self._min_ms = MIN_SHARE * float(sum(times.sum() for times in breakdown.steps.values()))
+        self._steps_ms = float(sum(times.sum() for times in breakdown.steps.values()))
         self._take_compilation()
         self._take_growth()
         self._take_slow_steps()
@@ -93,7 +95,9 @@ class Costs:
             # Waiting for a rank that slows down is that rank's finding.
             for phase in (phase for phase in self.left if phase != "comm"):
                 times = self.left[phase][steady]
-                if found := _growth(times, min_ms):
+                head = slice(rows.start, steady[0] + 1)
+                early_ms = float(self.left[phase][head][self.breakdown.timed[head]].min())
+                if found := _growth(times, min_ms, early_ms):
                     first_ms, last_ms, lost = found
                     taken.setdefault(phase, np.zeros(len(self._window)))[steady] = lost
                     before, after = (
@@ -101,15 +105,15 @@ class Costs:
                     )
                     alone = after <= (1 + GROWTH_SHARE) * before + 0.1 * (last_ms - first_ms)
                     self.growth.append(Growth(phase, rows, first_ms, last_ms, float(lost.sum()), alone))
-        if sum(each.lost_ms for each in self.growth) < self._min_ms:
-            self.growth = []
-            return
         for phase, lost in taken.items():
             self.left[phase] = self.left[phase] - lost
+        if sum(each.lost_ms for each in self.growth) < MIN_SHARE * self._steps_ms:
+            self.growth = []
 
     def _take_slow_steps(self) -> None:
         for found in self._find_slow_steps():
-            if not float(found.lost.sum()) >= self._min_ms > 0:
+            lost_ms = float(found.lost.sum())
+            if not lost_ms >= NOISE_SHARE * self._steps_ms > 0:
                 continue
             # Bursts that come all through the run, as from loader workers, are part of a heavy phase. So are
             # collections inside it, since the garbage is its own.
@@ -117,7 +121,8 @@ class Costs:
             belongs = found.cause == "gc" or (found.cause != "unknown" and self._lasts(found.lost))
             if phase in ("data", "other") and belongs and self._weigh(self.left[phase]):
                 continue
-            self.slow_steps.append(found)
+            if lost_ms >= MIN_SHARE * self._steps_ms:
+                self.slow_steps.append(found)
             for phase, lost in found.phases.items():
                 self.left[phase] = self.left[phase] - lost
 
@@ -165,8 +170,11 @@ class Costs:
         return "warning" if usual and usual * heavy.sum() >= HEAVY_SHARE * times.sum() else None
 
 
-def _growth(times: Floats, min_ms: float) -> tuple[float, float, Floats] | None:
-    """The first and the last level of times that keep rising, and each step's time above the first."""
+def _growth(times: Floats, min_ms: float, early_ms: float) -> tuple[float, float, Floats] | None:
+    """The first and the last level of times that keep rising, and each step's time above the first.
+
+    `early_ms` is the least that a step before them took, since growth may begin during warm-up.
+    """
     size = len(times) // _GROWTH_BLOCKS
     blocks = times[: size * _GROWTH_BLOCKS].reshape(_GROWTH_BLOCKS, size)
     # Lower quartiles, since a busy machine only ever adds time.
@@ -181,5 +189,5 @@ def _growth(times: Floats, min_ms: float) -> tuple[float, float, Floats] | None:
     trend = np.interp(np.arange(len(times)), (np.arange(_GROWTH_BLOCKS) + 0.25) * size, levels)
     pauses = times > 2 * trend + rises[-1] + SLOW_MS
     few = max(len(times) // 50, 3)
-    first_ms, last_ms = float(times[:few].min()), float(np.median(times[-few:]))
+    first_ms, last_ms = min(float(times[:few].min()), early_ms), float(np.median(times[-few:]))
     return first_ms, last_ms, np.fmax(np.where(pauses, trend, times) - first_ms, 0.0)

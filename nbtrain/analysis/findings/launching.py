@@ -76,7 +76,6 @@ def launch_bound(window: Window, meta: Meta) -> Finding | None:
         f"The GPU waits for Python: it is busy {busy:.0%} of the time, and {figures}.",
         {**evidence, "gpu_percent": 100 * busy},
         _launch_advice(window),
-        gain=idle,
         gain_ms=idle * compute.step_ms,
     )
 
@@ -139,7 +138,6 @@ def host_sync(window: Window, meta: Meta) -> Finding | None:
         f"the GPU then waits up to {format_ms(idle.ms)} for the host.",
         {"host_wait_ms": waited.ms, "idle_ms": idle.ms, "step_ms": idle.step_ms},
         "Run with --find-syncs (find_syncs=True) to see which lines force a sync.",
-        gain=gain,
         gain_ms=gain * idle.step_ms,
     )
 
@@ -178,7 +176,6 @@ def _sync_lines(window: Window, lines: list[dict[str, Any]], idle: Share | None)
         },
         _sync_advice(top["code"]),
         location,
-        gain=gain,
         gain_ms=gain * idle.step_ms if gain is not None and idle else None,
     )
 

@@ -21,7 +21,7 @@ MAX_WORKERS = 16
 _LINES = "--lines (lines=True) times each line."
 _CHEAPER = "decode or tokenise once and cache the result, or transform whole batches at a time"
 _PASSES = (
-    "These are passes with no gradient, such as rollouts or sampling, and the code around them. "
+    "Passes with no gradient, such as rollouts or sampling, count with the code around them. "
     "Run them on larger batches, or less often."
 )
 
@@ -125,10 +125,12 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
     if not any(breakdown.parts.get(phase) for phase in ("forward", "backward", "optimizer")):
         # Steps were marked by hand around code that calls no module: all of it is "other", rightly.
         return None
-    code = costs.left["other"]
-    ms = float(code.sum()) + passes_ms
+    heavy = "other" in costs.heavy
+    ms = passes_ms + (float(costs.left["other"].sum()) if heavy else 0.0)
     share, each_ms = breakdown.share(ms), ms / len(window)
-    places = [item for item in _unclaimed_places(costs) if item.ms >= 0.15 * ms]
+    places = [
+        item for item in _unclaimed_places(costs) if item.ms >= 0.15 * ms and (heavy or item.kind == "passes")
+    ]
     step_ms = sum(breakdown.recurring().values()) / len(window)
     evidence: dict[str, Any] = {"share": share, "other_ms": each_ms, "step_ms": step_ms}
     severity = costs.heavy.get("other", "info")
@@ -140,11 +142,12 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
             "function or a model made of plain tensors. nbtrain.region can time it apart."
         )
     phases = "data loading, forward" if "data" in breakdown.steps else "forward"
+    where = f"outside {phases}, backward and the optimizer" if heavy else "in passes with no gradient"
     return Finding(
         "other_heavy",
         severity,
-        f"{share:.0%} of {breakdown.base} ({format_ms(each_ms)} a step) is outside {phases}, backward and "
-        f"the optimizer{name_places(breakdown, places, ms)}.{_apart(costs, 'other', ms)}",
+        f"{share:.0%} of {breakdown.base} ({format_ms(each_ms)} a step) is {where}"
+        f"{name_places(breakdown, places, ms)}.{_apart(costs, 'other', ms) if heavy else ''}",
         evidence,
         advice,
         places[0].location if places else None,

@@ -81,6 +81,12 @@ class Model:
             return False
 
 
+def outermost(models: list[Model]) -> list[Model]:
+    """Less those that are parts of another, as when a policy's own method calls its layers."""
+    parts = {id(part) for module in _modules(models) for part in module.modules() if part is not module}
+    return [model for model in models if id(model.module()) not in parts]
+
+
 class Models:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nbtrain.capture.probes.models import Models
+from nbtrain.capture.probes.models import Models, outermost
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.variables import name_of
 from nbtrain.record.state import OptimizerInfo
@@ -72,7 +72,9 @@ class Optimizers:
         self._current[index : index + 1] = [tracked]
         if old is not None and old.parameters == ids:
             tracked.gradients = old.gradients
-        self._describe(optimizer, tracked, [model.index for model in holders if model.index is not None])
+        self._describe(
+            optimizer, tracked, [each.index for each in outermost(holders) if each.index is not None]
+        )
         return tracked
 
     def _describe(self, optimizer: Optimizer, tracked: Tracked, models: list[int]) -> None:

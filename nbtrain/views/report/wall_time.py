@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from nbtrain.analysis.breakdown import PARTS, Breakdown, Item
 from nbtrain.units import format_ms
 from nbtrain.views.report.blocks import Bar, Bars, Block, Cell, Code, Column, Grid, Part, Section
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_share, joined, part_name, ratio
 
-MAX_PLACES = 6
+MAX_PLACES, MAX_LOCATION = 6, 56
 # Of the wall time, for a place to be listed beside the bar.
 MIN_PLACE_SHARE = 0.02
 # Below this share of the wall time, the places in `other` are folded away.
@@ -62,10 +64,10 @@ _COLUMNS = [Column("Where", True), Column("Times"), Column("Total"), Column("Sha
 
 
 def _cells(account: Breakdown, item: Item) -> list[Cell]:
-    # A library's path can be long, and its end says most.
+    # A library's path can be long. Its package and its file say most.
     location = clip(item.location, 200)
-    if len(location) > 64:
-        location = f"{location[:28]}…{location[-35:]}"
+    if len(location) > MAX_LOCATION:
+        location = clip(re.sub(r"/.+/", "/…/", location), MAX_LOCATION + 20)
     return [
         Code(clip(item.code, 90), prefix=location) if item.code else location,
         f"{item.count:,}" if item.count else "",
