@@ -6,6 +6,7 @@ import pytest
 from nbtrain.session.run import Run
 from tests.analysis.reading import findings_of, kinds, top, with_places
 from tests.analysis.test_breakdown import PLOT, SAVE, STEP, VALIDATE, exact, longer
+from tests.analysis.test_time_findings import with_system
 from tests.records import join_ranks, make_rank, make_record
 
 
@@ -143,7 +144,7 @@ def test_a_stragglers_time_is_promised_once():
 
 
 def test_a_sync_does_not_promise_the_loaders_time_again():
-    found = findings_of(make_record(cuda=True, phases={"data": 9}))
+    found = findings_of(with_system(make_record(cuda=True, phases={"data": 9}), gpu_percent=60.0))
     assert [(each.kind, each.gain is None) for each in found] == [("data_bound", False), ("host_sync", True)]
 
 
