@@ -72,6 +72,8 @@ def side_of_record(record: Record, label: str) -> Side:
     notes = []
     if record.status != "finished":
         notes.append(f"is {'marked as ' if record.status != 'running' else 'still '}{record.status}")
+    if any("CUPTI" in note for note in window.state.get("notes", [])):
+        notes.append("ran after --ops had attached CUPTI to its process, which can slow launches")
     if not window.steady_count:
         notes.append("has only steps that were warming up or slowed by a deep dive")
     return Side(

@@ -12,12 +12,17 @@ from nbtrain import devices
 from nbtrain.capture.events import DROPPED, OVERHEAD, EventLog, Kind
 from nbtrain.capture.steps.pending import Marks
 from nbtrain.devices.base import MemoryWatch, Timeline
+from nbtrain.devices.cuda import Cupti, JoinedTimeline
 from nbtrain.record.model import RankRecord
 
 MemoryOption = bool | Literal["exact"]
 
 # Marks that may be unread at once. A real queue holds far fewer kernels than this.
 MAX_MARKS = 8192
+_NO_PHASES = (
+    "Apple's GPU runs behind the host and has no timers that are safe to use, so steps are not split into "
+    "phases, and regions and deep dives show the host's time. Pass sync=True (--sync) to measure them."
+)
 
 
 class DeviceTracker:
@@ -41,6 +46,8 @@ class DeviceTracker:
         self.watch: MemoryWatch | None = None
         self.on_move: list[Callable[[], None]] = []
         self._others: dict[torch.device, MemoryWatch] = {}
+        self._gpus: dict[int, None] = {}  # those that models have run on
+        self._joined: dict[tuple[int, ...], Timeline] = {}
         self._peak = 0
         self._lost = False
         self._latest: Any = None
@@ -50,6 +57,15 @@ class DeviceTracker:
     def timeline(self) -> Timeline | None:
         return None if self.marks is None else self.marks.timeline
 
+    def timeline_of_all(self) -> Timeline | None:
+        """For the deep dives: one that follows every GPU on which a part of a model runs."""
+        if self.marks is None or len(self._gpus) < 2:
+            return self.timeline
+        indices = tuple(self._gpus)
+        if indices not in self._joined:
+            self._joined[indices] = JoinedTimeline(indices)
+        return self._joined[indices]
+
     def start(self) -> None:
         self._watch_memory()
         devices.synchronize_all()
@@ -58,6 +74,8 @@ class DeviceTracker:
     def see(self, device: torch.device) -> None:
         """A model is about to run on `device`."""
         current = self.device.torch_device
+        if device.type == "cuda":
+            self._gpus[device.index] = None
         if not self._given and device.type in ("cpu", "cuda", "mps"):
             settled, self.settled = self.settled, True
             if device != current and (not settled or current.type == "cpu"):
@@ -83,7 +101,7 @@ class DeviceTracker:
         marks = self.marks
         try:
             if self._sync:
-                self.device.synchronize()
+                self.device.finish_phase()
             if marks is None:
                 return None
             mark = marks.timeline.mark()
@@ -188,6 +206,12 @@ class DeviceTracker:
         self._use(None if timeline is None else Marks(timeline))
         state["time_source"] = "host clock" if timeline is None else "CUDA events"
         state["device"] = self.device.describe()
+        if timeline is not None and Cupti.attached:
+            self._rank.note(Cupti.NOTE)
+        if self.device.torch_device.type == "mps" and not self._sync:
+            state["host_phases_only"] = True
+            self._log.add(Kind.MEASURES, ("phases", False))
+            self._rank.note(_NO_PHASES)
 
     def _use(self, marks: Marks | None) -> None:
         log = self._log

@@ -83,6 +83,9 @@ class Device(Protocol):
     def synchronize(self) -> None:
         """Wait for queued work. Does nothing before CUDA has started, or during graph capture."""
 
+    def finish_phase(self) -> None:
+        """For `sync=True`: as `synchronize`, but it leaves out the collectives that run beside the work."""
+
     def timeline(self) -> Timeline | None:
         """None where the host's clock is the only one, and on a card that has not been used yet."""
 

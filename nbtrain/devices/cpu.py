@@ -23,6 +23,8 @@ class Cpu:
     def synchronize(self) -> None:
         pass
 
+    finish_phase = synchronize
+
     def timeline(self) -> None:
         return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from nbtrain.devices import torch_compat
 from nbtrain.devices.base import MemoryWatch
 from nbtrain.devices.cuda_allocator import watch_allocator
 from nbtrain.devices.machine import host_name, usable_cores
@@ -14,8 +15,7 @@ def card_in_use(index: int) -> bool:
     """Whether the process has a context on the card. Waiting on any other would create one."""
     if not torch.cuda.is_initialized():
         return False
-    # torch has no public way to ask.
-    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    has_context = torch_compat.HAS_CONTEXT.get_or(None)
     return bool(has_context(index) if has_context else torch.cuda.memory_reserved(index))
 
 
@@ -35,11 +35,38 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+class Cupti:
+    """NVIDIA's tracer, which torch's profiler leaves attached. Detaching it can crash CUDA graphs."""
+
+    attached = False
+    NOTE = (
+        "Recording kernels (--ops) leaves CUPTI attached to this process, which can slow every later launch. "
+        "Restart the kernel before you compare speeds."
+    )
+
+
+class CurrentStreams:
+    """`torch.cuda.current_stream` builds a new object at each call, which is slower than looking one up."""
+
+    def __init__(self) -> None:
+        self._handle_of = torch_compat.CURRENT_STREAM_HANDLE.get_or(None)
+        self._known: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+    def of(self, index: int) -> torch.cuda.Stream:
+        if self._handle_of is None:
+            return torch.cuda.current_stream(index)
+        key = index, self._handle_of(index)
+        if (stream := self._known.get(key)) is None:
+            stream = self._known[key] = torch.cuda.current_stream(index)
+        return stream
+
+
 class CudaTimeline:
     """Pooled timing events on one card. An event stays bound to the card that it was first recorded on."""
 
     def __init__(self, index: int) -> None:
         self._index = index
+        self._streams = CurrentStreams()
         self._pool: list[torch.cuda.Event] = []
         # No event is ever destroyed. One left in a dead cycle could be collected by a forked DataLoader
         # worker, where any CUDA call fails.
@@ -53,8 +80,11 @@ class CudaTimeline:
         except IndexError:
             event = torch.cuda.Event(enable_timing=True)
             self._made.append(event)
-        event.record(torch.cuda.current_stream(self._index))
+        event.record(self._stream())
         return event
+
+    def _stream(self) -> torch.cuda.Stream:
+        return self._streams.of(self._index)
 
     def reached(self, mark: torch.cuda.Event) -> bool:
         return not torch.cuda.is_current_stream_capturing() and mark.query()
@@ -64,6 +94,24 @@ class CudaTimeline:
 
     def release(self, mark: torch.cuda.Event) -> None:
         self._pool.append(mark)
+
+
+class JoinedTimeline(CudaTimeline):
+    """Its marks are reached once several GPUs have all got that far, for a model that is split among them.
+
+    Events on two GPUs cannot be compared. So a stream of our own waits for each GPU, and takes the marks.
+    """
+
+    def __init__(self, indices: tuple[int, ...]) -> None:
+        super().__init__(indices[0])
+        self._indices = indices
+        # torch hands streams out from small pools, and that of high priority is seldom used.
+        self._joining = torch.cuda.Stream(indices[0], priority=-1)
+
+    def _stream(self) -> torch.cuda.Stream:
+        for index in self._indices:
+            self._joining.wait_stream(self._streams.of(index))
+        return self._joining
 
 
 class Cuda:
@@ -77,6 +125,13 @@ class Cuda:
     def synchronize(self) -> None:
         if card_in_use(self.index) and not capturing():
             torch.cuda.synchronize(self.index)
+
+    def finish_phase(self) -> None:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            self.synchronize()
+        elif card_in_use(self.index) and not capturing():
+            # Not the whole GPU: collectives run on a stream of their own, and would count in this phase.
+            torch.cuda.current_stream(self.index).record_event().synchronize()
 
     def timeline(self) -> CudaTimeline | None:
         # Recording an event would create a context.

@@ -14,11 +14,9 @@ import torch
 
 from nbtrain.devices.graph_pools import GraphPools
 from nbtrain.devices.peaks import Sample, SharedCounter, Watch
+from nbtrain.devices.torch_compat import ALLOCATOR_READERS, ALLOCATOR_RESETS, MissingTorchName, PrivateName
 
 Stats = dict[Any, Any]
-
-_READERS = {"cuda": "_cuda_memoryStats", "mps": "_accelerator_getDeviceStats"}
-_RESETS = {"cuda": "_cuda_resetPeakMemoryStats", "mps": "_accelerator_resetPeakStats"}
 
 # The statistics that torch keeps for small blocks, large blocks and all.
 _BY_SIZE = (
@@ -29,7 +27,7 @@ _BY_SIZE = (
 _counters: dict[tuple[str, int], SharedCounter] = {}
 _open: dict[int, _AllocatorCounter] = {}
 # name: (torch's function, our wrapper)
-_patched: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+_patched: dict[PrivateName, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _patch_lock = threading.RLock()
 
 
@@ -66,8 +64,8 @@ class _AllocatorCounter:
         if self.kind == "cuda" and not torch.cuda.is_initialized():
             return 0, 0, 0, self._retries
         # Neither call touches a stream, so both are safe during graph capture.
-        stats = _original(_READERS[self.kind])(self.index)
-        _original(_RESETS[self.kind])(self.index)
+        stats = _original(ALLOCATOR_READERS[self.kind])(self.index)
+        _original(ALLOCATOR_RESETS[self.kind])(self.index)
         # Steady steps repeat their peaks, and this is several times faster than the walk below.
         peaks = [stat["peak"] for name in _BY_SIZE if name in stats for stat in stats[name].values()]
         if peaks != self._last_peaks:
@@ -99,11 +97,11 @@ def _statistics(stats: Stats, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
                 yield from _statistics(value, (*path, key))
 
 
-def _original(name: str) -> Callable[[int], Any]:
-    function = _patched[name][0] if name in _patched else getattr(torch._C, name, None)
-    if function is None:
-        raise RuntimeError(f"torch {torch.__version__} has no {name}")
-    return function
+def _original(name: PrivateName) -> Callable[[int], Any]:
+    try:
+        return _patched[name][0] if name in _patched else name.get()
+    except MissingTorchName as error:
+        raise RuntimeError(str(error)) from None
 
 
 def _keeping_peaks(read: Callable[..., Stats]) -> Callable[..., Stats]:
@@ -134,16 +132,18 @@ def _folding_in(reset: Callable[..., None]) -> Callable[..., None]:
 
 
 def _patch() -> None:
-    for name in (*_READERS.values(), *_RESETS.values()):
-        if (function := getattr(torch._C, name, None)) is not None:
-            wrapper = _keeping_peaks(function) if name in _READERS.values() else _folding_in(function)
+    for name in (*ALLOCATOR_READERS.values(), *ALLOCATOR_RESETS.values()):
+        if (function := name.get_or(None)) is not None:
+            wrapper = (
+                _keeping_peaks(function) if name in ALLOCATOR_READERS.values() else _folding_in(function)
+            )
             _patched[name] = function, wrapper
-            setattr(torch._C, name, wrapper)
+            setattr(*name.locate(), wrapper)
 
 
 def _unpatch() -> None:
     while _patched:
         name, (function, wrapper) = _patched.popitem()
         # If someone has wrapped our wrapper, theirs stays; ours passes calls through from now on.
-        if getattr(torch._C, name, None) is wrapper:
-            setattr(torch._C, name, function)
+        if name.get_or(None) is wrapper:
+            setattr(*name.locate(), function)

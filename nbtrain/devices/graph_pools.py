@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from nbtrain.devices.torch_compat import GRAPH_REPLAY
+
 PoolId = tuple[int, int]
 
 _open: list[GraphPools] = []
@@ -65,11 +67,10 @@ class GraphPools:
 
 
 def _patch() -> None:
-    # `CUDAGraph.replay` calls its base class's, so this also sees a `graph.replay` that was bound earlier.
-    owner: Any = torch._C._CUDAGraph
-    if "replay" not in vars(owner):  # torch was built without CUDA
+    original = GRAPH_REPLAY.get_or(None)
+    if original is None:
         return
-    original = owner.replay
+    owner, _ = GRAPH_REPLAY.locate()
 
     def replay(graph: Any) -> None:
         original(graph)

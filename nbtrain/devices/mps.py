@@ -49,6 +49,8 @@ class Mps:
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
+    finish_phase = synchronize
+
     def timeline(self) -> None:
         return None
 

@@ -12,7 +12,7 @@ import torch
 
 from nbtrain.devices import clock
 from nbtrain.devices.base import Reader
-from nbtrain.devices.cuda import capturing
+from nbtrain.devices.cuda import CurrentStreams, capturing
 
 RING_BYTES = 1 << 20
 _ALIGNMENT = 16
@@ -62,6 +62,7 @@ class _PinnedRing:
         # Made under inference mode, it could not be written outside it.
         with torch.inference_mode(False):
             self._buffer = torch.empty(RING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._streams = CurrentStreams()
         self._head = self._used = 0
         self._filling = _Batch()
         self._sent: deque[_Batch] = deque()
@@ -70,11 +71,11 @@ class _PinnedRing:
 
     def read(self, tensor: torch.Tensor) -> _Pending:
         pending = _Pending()
-        self._copy(tensor, [(pending, len(tensor))], torch.cuda.current_stream(tensor.device.index))
+        self._copy(tensor, [(pending, len(tensor))], self._streams.of(tensor.get_device()))
         return pending
 
     def hold(self, tensor: torch.Tensor) -> _Pending:
-        stream, unsent = torch.cuda.current_stream(tensor.device.index), self._unsent
+        stream, unsent = self._streams.of(tensor.get_device()), self._unsent
         if unsent and (stream != self._unsent_stream or len(unsent) >= _MAX_UNSENT):
             self.send()
         pending, self._unsent_stream = _Pending(), stream
@@ -89,7 +90,7 @@ class _PinnedRing:
         unsent, self._unsent, stream = self._unsent, [], self._unsent_stream
         if unsent:
             # On the stream that made them, or the copy might overtake their kernels.
-            moved = stream != torch.cuda.current_stream(stream.device_index)
+            moved = stream != self._streams.of(stream.device_index)
             with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
                 joined = unsent[0][1] if len(unsent) == 1 else torch.cat([tensor for _, tensor in unsent])
                 self._copy(joined, [(pending, len(tensor)) for pending, tensor in unsent], stream)
@@ -114,7 +115,7 @@ class _PinnedRing:
             batch, self._filling = self._filling, _Batch()
             for stream in batch.streams.values():
                 # A mark is recorded again only after it was reached, so it never says "done" too early.
-                if mark is not None and stream == torch.cuda.current_stream(mark.device.index):
+                if mark is not None and stream == self._streams.of(mark.device.index):
                     event = mark
                 else:
                     event = torch.cuda.Event()

@@ -91,6 +91,26 @@ GRAPH_TASK = PrivateName("torch._C", "_current_graph_task_id")
 # How DDP and FSDP have a function called at the end of a backward pass.
 QUEUE_CALLBACK = PrivateName("torch.autograd", "Variable._execution_engine.queue_callback")
 
+# ---- GPUs. A torch that was built without CUDA lacks most of these.
+
+# Whether the process has used a GPU. Every public way to ask would create a context on it.
+HAS_CONTEXT = PrivateName("torch._C", "_cuda_hasPrimaryContext")
+# As Inductor's generated code asks for the current stream.
+CURRENT_STREAM_HANDLE = PrivateName("torch._C", "_cuda_getCurrentRawStream")
+# Every public reader and reset of an allocator's peak ends in one of these, by the kind of device.
+ALLOCATOR_READERS = {
+    "cuda": PrivateName("torch._C", "_cuda_memoryStats"),
+    "mps": PrivateName("torch._C", "_accelerator_getDeviceStats"),
+}
+ALLOCATOR_RESETS = {
+    "cuda": PrivateName("torch._C", "_cuda_resetPeakMemoryStats"),
+    "mps": PrivateName("torch._C", "_accelerator_resetPeakStats"),
+}
+# `CUDAGraph.replay` calls this, so it is reached even by a `graph.replay` that was bound earlier.
+GRAPH_REPLAY = PrivateName("torch._C", "_CUDAGraph.replay")
+# A kernel that spins for a number of cycles. torch's own tests of streams and events rest on it.
+SPIN = PrivateName("torch.cuda", "_sleep")
+
 # ---- Ranks
 
 # DDP's broadcast of buffers, which is where ranks meet when the model has batch norm.

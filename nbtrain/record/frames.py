@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _INTERNAL = (
     *("nan_loss", "nan_grad_norm", "epoch_start"),
-    *("padding_tokens", "inference_ms", "skipped_batches", "skipped_batches_ms"),
+    *("padding_tokens", "inference_ms", "skipped_batches", "skipped_batches_ms", "other_gpu_ms"),
 )
 _WHERE_MEASURED = (*HOST_COLUMNS, "reserved_bytes", "alloc_retries")
 

@@ -41,7 +41,7 @@ STEPS: Columns = {
     "start_s": "float",
     # On CUDA these come from events, and are NaN for a step whose timings were dropped.
     **_floats("step_ms", *PHASE_COLUMNS),
-    # The host's side of the same spans; on CUDA only.
+    # The host's side of the same spans; on CUDA, and on MPS without `sync`.
     **_floats(*HOST_COLUMNS),
     **_floats("peak_bytes", "eval_peak_bytes", "end_bytes"),
     # On CUDA only: the step's peak of reserved memory, and the allocator's retries during it.
@@ -70,6 +70,8 @@ STEPS: Columns = {
     "inference_ms": "float",
     # Training batches that ran forward and were dropped before backward, and the time that they took.
     **_floats("skipped_batches", "skipped_batches_ms"),
+    # On CUDA only: the part of `other_ms` in which the GPU was surely at work, as on a functional loss.
+    "other_gpu_ms": "float",
 }
 
 # Columns that a released version did not have. A user who logs one of these names keeps the column.

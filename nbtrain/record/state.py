@@ -48,7 +48,7 @@ class ModelInfo(TypedDict, total=False):
     parameters: int
     trainable: int
     dtype: str  # of the first parameter: "float32"
-    autocast: str | None  # the autocast dtype at its first forward
+    autocast: str | None  # the first autocast dtype that it ran under
     compiled: bool
     wrapper: str | None  # "DistributedDataParallel", "DataParallel", ...
 
@@ -60,6 +60,17 @@ class OptimizerInfo(TypedDict, total=False):
     index: int  # 0 for the one whose values are `loss`, `grad_norm` and `lr`; 1 for `loss/1`, and so on
     models: list[int]  # those that it trains, as positions in `RankState.models`
     settings: dict[str, Any]  # of its first parameter group: lr, weight_decay, betas, fused, ...
+
+
+class CopyInfo(TypedDict):
+    """A line that copies batches to the GPU, from a few samples."""
+
+    location: str
+    code: str
+    bytes: int  # for one batch
+    ms: float  # likewise, on the GPU's timeline
+    pinned: bool
+    count: int  # of the run's batches, about how many it copied
 
 
 class ErrorInfo(TypedDict, total=False):
@@ -124,6 +135,8 @@ class RankState(TypedDict, total=False):
     activity: str  # what a running loop is doing while no step ends, such as "validation"; otherwise missing
     clip_norm: float  # the threshold of the first optimizer's gradient clipping
     loaders: list[LoaderInfo]
+    copies: list[CopyInfo]  # the slowest first
+    host_phases_only: bool  # the device runs behind the host and has no timers, so steps are not split
     models: list[ModelInfo]
     optimizers: list[str]  # class names, by index
     optimizer_details: list[OptimizerInfo]  # in the order of their first updates

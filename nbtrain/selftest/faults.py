@@ -80,6 +80,24 @@ def slow_loader(work: Workloads, loop: Loop) -> tuple[Run, Run]:
     return faulty, healthy
 
 
+def large_batches(work: Workloads, loop: Loop) -> tuple[Run, Run]:
+    class FirstRows(nn.Sequential):
+        def forward(self, x: Tensor) -> Tensor:
+            return super().forward(x[:8])  # type: ignore[no-any-return]
+
+    def run(batch: Tensor) -> Run:
+        loader: DataLoader[int] = DataLoader(range(30), collate_fn=lambda _: batch)  # type: ignore[arg-type]
+        with quietly(work) as run:
+            loop.train(FirstRows(busy_model(work, 5)), loader, blocking=True)
+        return run
+
+    faulty = run(torch.ones(work.scale << 19, 16))
+    found = finding(faulty, "other_heavy")
+    if found and (found.evidence.get("pinned") is not False or "x.to(device" not in found.message):
+        raise AssertionError(f"the copy was not named: {found.message}")
+    return faulty, run(torch.ones(8, 16))
+
+
 def float32(work: Workloads, loop: Loop) -> tuple[Run, Run]:
     if torch.cuda.get_device_capability() < (7, 0):
         raise NotApplicable("this GPU has no tensor cores")
@@ -155,6 +173,7 @@ CHECKS = {
         launch_bound=tiny_kernels,
         host_sync=work_after_a_sync,
         data_bound=slow_loader,
+        other_heavy=large_batches,
         precision=float32,
         memory_leak=kept_tensors,
     ),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from nbtrain.devices import clock
+from nbtrain.devices import clock, torch_compat
 from nbtrain.devices.base import Device
 
 
@@ -71,18 +71,17 @@ class GpuWorkloads(Workloads):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._cycles_per_ms = 0.0
+        self._spin, self._cycles_per_ms = torch_compat.SPIN.get(), 0.0
 
     def busy(self, ms: float) -> None:
         if not self._cycles_per_ms:
             self._calibrate()
-        # Private, but torch's own tests of streams and events rest on it.
-        torch.cuda._sleep(round(ms * self._cycles_per_ms))
+        self._spin(round(ms * self._cycles_per_ms))
 
     def _calibrate(self) -> None:
         cycles = 100_000_000
         # The first rounds load the kernel and wake the GPU's clock.
-        rounds = [self.stopwatch_ms(lambda: torch.cuda._sleep(cycles)) for _ in range(4)]
+        rounds = [self.stopwatch_ms(lambda: self._spin(cycles)) for _ in range(4)]
         self._cycles_per_ms = cycles / min(rounds)
 
 

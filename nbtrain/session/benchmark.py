@@ -16,7 +16,7 @@ import torch
 
 from nbtrain.devices import clock, resolve, synchronize_all
 from nbtrain.devices.base import Device, MemoryWatch, Timeline
-from nbtrain.devices.cuda import capturing
+from nbtrain.devices.cuda import Cupti, capturing
 from nbtrain.devices.selection import devices_in_use
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.units import format_bytes, format_count, format_ms
@@ -149,7 +149,7 @@ def bench(
         device=str(track.device.torch_device),
         time_source="CUDA events" if track.timeline else "host clock",
         memory_source=track.watch.source if track.watch else None,
-        notes=_notes(track, wall_ms),
+        notes=_notes(track, wall_ms) + ((Cupti.NOTE,) if track.timeline and Cupti.attached else ()),
     )
 
 

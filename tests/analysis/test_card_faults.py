@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from nbtrain.capture import active, system_monitor
+from nbtrain.capture.probes.collectives import CollectiveProbe
 from tests.analysis.reading import findings_of, kinds, top, warnings_of
-from tests.contract.rigs import Planted, make_rig, quietly, trainer
+from tests.contract.rigs import Planted, make_rig, quietly, state, trainer
 
 MB = 10**6
 
@@ -263,3 +264,76 @@ def test_watching_ranks_adds_no_sync_and_times_comm_on_the_training_stream_only(
     assert syncs[-1] == syncs[0]
     assert list(run.steps["comm_ms"]) == pytest.approx([7] * 20, abs=1e-3)
     assert len(set(run._record.ranks[0].state["replica"]["samples"])) == 160
+
+
+def test_autocast_inside_forward_is_seen(gpu):
+    model = Planted(lambda: gpu.busy(10), lambda: gpu.busy(20))
+    model.forward = torch.autocast("cuda", dtype=torch.float16)(model.forward)
+    run = train(gpu, model)
+    assert state(run)["models"][0]["autocast"] == "float16"
+    assert "precision" not in kinds(run)
+
+
+def test_autocast_that_is_turned_off_inside_forward_is_not_taken_for_it(gpu):
+    model = Planted()
+    model.forward = torch.autocast("cuda", enabled=False)(model.forward)
+    assert state(train(gpu, model, 2))["models"][0]["autocast"] is None
+
+
+@pytest.mark.parametrize("compiled_earlier", [False, True])
+@pytest.mark.slow
+def test_autocast_inside_a_compiled_forward_is_seen_or_nothing_is_claimed(compiled_earlier):
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                return super().forward(x).float()
+
+    torch.compiler.reset()
+    step = trainer(torch.compile(Model(4, 1), backend="aot_eager", fullgraph=True), "cpu")
+    if compiled_earlier:
+        step()
+    with quietly() as run:
+        for _ in range(12):
+            step()
+    assert state(run)["models"][0]["autocast"] == (None if compiled_earlier else "bfloat16")
+    assert run.steps.compiles.sum() == (not compiled_earlier)
+    state(run)["device"] = {"id": "cuda:0", "name": "NVIDIA A100", "capability": [8, 0]}
+    assert "precision" not in kinds(run)
+
+
+@pytest.mark.parametrize("find_syncs", [False, True])
+def test_a_loss_on_the_gpu_is_not_taken_for_an_idle_gpu(gpu, find_syncs):
+    model, x = Planted(lambda: gpu.busy(15)).cuda(), torch.ones(2, 4, device="cuda")
+    with quietly(find_syncs=find_syncs) as run:
+        for _ in range(30):
+            y = model(x)
+            gpu.busy(10)
+            y.mean().backward()
+            y.sum().item()
+    assert sum(each.gain or 0 for each in findings_of(run) if each.kind == "host_sync") < 0.05
+
+
+def test_nvml_shows_that_work_before_a_sync_is_not_idle_time(simulated, sampling):
+    def average_then_read(loss):
+        simulated.busy(10)
+        loss.item()
+        sampling()
+
+    model = Planted(lambda: simulated.busy(25))
+    assert "host_sync" not in kinds(train(simulated, model, after_step=average_then_read))
+
+
+def test_with_sync_the_wait_for_an_all_reduce_is_still_comm(simulated, pretend_peer):
+    def like_ddp(gradient):
+        all_reduce = card.collective(40)
+        torch.autograd.Variable._execution_engine.queue_callback(all_reduce.wait)
+
+    card = simulated.card
+    model = Planted(lambda: card.kernel(5), lambda: card.kernel(10))
+    step = trainer(model, "cuda")
+    model.layer.weight.register_hook(like_ddp)
+    with quietly(sync=True) as run:
+        active.recorders[0].probes[CollectiveProbe].ddp = True
+        for _ in range(5):
+            step()
+    assert run.steps[["backward_ms", "comm_ms"]].median().tolist() == pytest.approx([10, 40])

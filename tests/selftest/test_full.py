@@ -17,10 +17,20 @@ from nbtrain.devices import cuda, peaks, reader
 from nbtrain.selftest import processes, runner
 from notebooks.regenerate import FOLDER, execute
 from tests.selftest.simulator import on_the_simulator
+from tests.simulated import simulated_card
 
 
 def outcomes(path):
     return {row["check"]: row["outcome"] for row in json.loads(path.read_text())["checks"]}
+
+
+@pytest.mark.slow
+def test_the_full_selftest_passes_on_the_simulator(tmp_path, capsys):
+    with simulated_card(1):
+        status = selftest.main(full=True, json_path=tmp_path / "result.json", setup=on_the_simulator)
+    assert status == 0, capsys.readouterr().out
+    skipped = [title for title, outcome in outcomes(tmp_path / "result.json").items() if outcome != "pass"]
+    assert [title for title in skipped if not re.search("job|tun|compiled|reduce-overhead", title)] == []
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ def cuda_stand_ins(card):
         "_cuda_getDevice": card.index,
         "_cuda_setDevice": lambda index: exchange_device(card.use(index)),
         "_cuda_hasPrimaryContext": lambda index: index in card.contexts,
+        "_cuda_getCurrentRawStream": lambda index: card.current_stream(index).cuda_stream,
         "_cuda_synchronize": synchronize,
         "_cuda_sleep": lambda cycles: card.kernel(cycles / _CYCLES_PER_MS, name="spin_kernel"),
         "_cuda_emptyCache": empty_cache,

@@ -111,6 +111,8 @@ class Cupti:
             stack = stacks.setdefault(thread, [])
             while stack and stack[-1].end_ns() < event.end_ns():
                 stack.pop()
+            if event.name() == "PythonDispatchMode":  # the simulator itself
+                continue
             if not event.name().startswith(_MARKER):
                 stack.append(event)
                 events.append(event)

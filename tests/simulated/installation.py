@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 
-from nbtrain.devices import clock, selection
+from nbtrain.devices import clock, cuda, selection
 from tests.simulated.card import Card
 from tests.simulated.cuda_api import cuda_stand_ins
 from tests.simulated.mps_api import mps_stand_ins
@@ -26,6 +26,7 @@ def simulated_card(count=2, kind="cuda"):
         for owner, name, value in (*stand_ins, *tensor_stand_ins(card)):
             patch.setattr(owner, name, value, raising=False)
         patch.setattr(clock, "now", card.now)
+        patch.setattr(cuda.Cupti, "attached", False)
         selection._card.cache_clear()
         try:
             with card.this_thread():

@@ -32,6 +32,8 @@ def checks(window: Window, ranks: int) -> tuple[list[str], list[str]]:
         "the loss": lacks("loss"),
         "gradients": lacks("grad_norm"),
     }
+    if window.state.get("host_phases_only"):
+        reasons["waits for data"] = reasons["code between the phases"] = "it takes sync=True on MPS"
     if window.on_cuda:
         reasons["the GPU's load"] = "" if np.isfinite(window.system["gpu_percent"]).any() else "not measured"
     if ranks > 1:

@@ -97,6 +97,8 @@ def precision(window: Window, meta: Meta) -> Finding | None:
     model = max(models, key=lambda each: each.get("parameters", 0))
     if model.get("dtype") != "float32" or any(each.get("autocast") for each in models):
         return None
+    if model.get("compiled") and not np.nansum(window.rank["steps"].columns(["compiles"])["compiles"]):
+        return None  # It was compiled before the profile, and autocast inside it cannot be seen.
     share = lasting_share(window, phase_sum(window, ("forward", "backward")))
     if share is None or share.fraction < 0.5:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.phrases import name_line
 from nbtrain.analysis.findings.shares import Share, lasting_share
-from nbtrain.analysis.window import Floats, Window, measured, median
+from nbtrain.analysis.window import Floats, Window, measured, median, without
 from nbtrain.record.state import Meta
 from nbtrain.units import format_ms
 
@@ -144,7 +144,7 @@ def host_sync(window: Window, meta: Meta) -> Finding | None:
 
 def _idle_between_phases(window: Window) -> Share | None:
     """At most this much: a loss, an augmentation or a moving average also keeps the GPU busy there."""
-    between = phase_sum(window, ("data", "other"))
+    between = without(phase_sum(window, ("data", "other")), window.of_steady("other_gpu_ms"))
     idle, busy = lasting_share(window, between), busy_share(window)
     if idle is None or busy is None or idle.fraction <= 1 - busy:
         return idle

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtrain.analysis.breakdown import Item, name_gap
 from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings.copies import with_copies
 from nbtrain.analysis.findings.costs import HEAVY_SHARE, TYPICAL_MS, Costs
 from nbtrain.analysis.findings.phrases import name_places
 from nbtrain.analysis.findings.shares import MIN_STEPS, Share, largest_costs, lasting_share, period_of
@@ -115,7 +116,7 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
     """Much of the run goes on the user's own code between the phases, or on passes such as rollouts."""
     costs = window.derive(Costs)
     breakdown = costs.breakdown
-    if "other" not in costs.left or window.steady_count < MIN_STEPS:
+    if "other" not in costs.left or window.steady_count < MIN_STEPS or window.state.get("host_phases_only"):
         return None
     items = breakdown.of("other")
     outside_ms = sum(item.outside_ms for item in items if item.kind == "passes")
@@ -143,7 +144,7 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
         )
     phases = "data loading, forward" if "data" in breakdown.steps else "forward"
     where = f"outside {phases}, backward and the optimizer" if heavy else "in passes with no gradient"
-    return Finding(
+    finding = Finding(
         "other_heavy",
         severity,
         f"{share:.0%} of {breakdown.base} ({format_ms(each_ms)} a step) is {where}"
@@ -153,6 +154,7 @@ def other_heavy(window: Window, meta: Meta) -> Finding | None:
         places[0].location if places else None,
         gain_ms=each_ms,
     )
+    return with_copies(finding, window, each_ms)
 
 
 def _unclaimed_places(costs: Costs) -> list[Item]:

@@ -99,7 +99,7 @@ class CallTree:
             return
         tally, timeline, start, began = running
         if self._recorder.options.sync:
-            self._recorder.tracker.device.synchronize()
+            self._recorder.tracker.device.finish_phase()
         now = self._paused_at = clock.now()
         tally.host += (now - began) * 1e3
         if timeline is not None and start is not None:
@@ -117,7 +117,7 @@ class CallTree:
         tally = self.tally(entry, side)
         tally.visits += 1
         timed = self._on_device and tally.visits <= MAX_TIMED and len(self._unread) < _MAX_UNREAD
-        timeline = self._recorder.tracker.timeline if timed else None
+        timeline = self._recorder.tracker.timeline_of_all() if timed else None
         mark = None if timeline is None else timeline.mark()
         now = clock.now()
         self._open = (tally, timeline, mark, now)

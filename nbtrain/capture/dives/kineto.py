@@ -17,11 +17,17 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from nbtrain.capture.probes.base import Probe
+from nbtrain.devices import cuda
 from nbtrain.devices.tensor_bytes import no_kineto_lines, profiler_is_warming_up
 
 L = TypeVar("L")
 _autograd: Any = torch._C._autograd
 _MARK = "nbtrain label"
+# CUPTI's records of its own and the driver's work. They look like operators, and take their parent's id.
+_CUPTI_OVERHEAD = frozenset(
+    {"Activity Buffer Request", "Buffer Flush", "Command Buffer Full", "Driver Compiler", "Instrumentation"}
+    | {"Lazy Function Loading", "Resource", "Runtime Triggered Module Loading", "Unknown", "Unrecognized"}
+)
 _ENGINE = "autograd::engine::evaluate_function: "
 
 
@@ -87,6 +93,7 @@ class Recording(Generic[L]):
             _autograd._enable_profiler(config, activities, scopes)
         self.on = True
         _running.add(self)
+        cuda.Cupti.attached |= kernels
 
     def stop(self) -> None:
         if self.on and self._thread == get_ident():
@@ -120,7 +127,7 @@ def read_events(events: Iterable[Any], labels: Sequence[L | None]) -> list[Opera
             marks.append((event.start_ns(), int(name[len(_MARK) :])))
         elif event.linked_correlation_id() or (name.startswith("cu") and "::" not in name):
             launches[event.correlation_id()] = event.start_ns()
-        else:
+        elif name not in _CUPTI_OVERHEAD:
             calls.append((event.start_ns(), -event.end_ns(), len(calls), name, event))
     marks.sort()
     times = [time for time, _ in marks]
@@ -134,7 +141,8 @@ def read_events(events: Iterable[Any], labels: Sequence[L | None]) -> list[Opera
     stacks: dict[int, list[tuple[int, Operator[L]]]] = defaultdict(list)
     for start, minus_end, _, name, event in sorted(calls):
         label, end = label_at(start), -minus_end
-        if label is None or end < start:
+        # Each operator has an id of its own, so this also drops overhead records under other names.
+        if label is None or end < start or not event.correlation_id() or event.correlation_id() in by_id:
             continue
         stack = stacks[event.start_thread_id()]
         while stack and stack[-1][0] < end:

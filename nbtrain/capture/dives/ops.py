@@ -16,6 +16,7 @@ from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.kineto import Operator, Recording, UserProfilerWatch
 from nbtrain.capture.events import OVERHEAD
 from nbtrain.capture.probes.backward import BackwardProbe
+from nbtrain.devices import cuda
 from nbtrain.record.schema import PHASES
 
 Label = tuple[int, int, str]  # segment, phase, region
@@ -49,8 +50,8 @@ class OpDive(Dive[_Ops]):
         if self._user_profiler.has_profiler:
             self.info["missing"] = _PROFILER_IN_USE
             return None
-        cuda = torch.profiler.ProfilerActivity.CUDA
-        ops = _Ops(window, devices.cuda_started() and cuda in torch.profiler.supported_activities())
+        kernels = torch.profiler.ProfilerActivity.CUDA
+        ops = _Ops(window, devices.cuda_started() and kernels in torch.profiler.supported_activities())
         self.undo(lambda: self._rows(ops) if window.steady and self.on else None)
         self.undo(ops.recording.stop)
         ops.recording.start(kernels=ops.kernels)
@@ -87,6 +88,8 @@ class OpDive(Dive[_Ops]):
 
     def write(self, window: SamplingWindow, data: _Ops) -> None:
         self.publish(self._rows(data))
+        if data.kernels:
+            self.recorder.rank.note(cuda.Cupti.NOTE)
         if data.end is not None and not window.last:
             self.remark("The GPU was far behind the host, so some kernels are missing.")
         if devices.cuda_started() and not any(row["kind"] == "kernel" for row in self._rows(data)):

@@ -40,14 +40,12 @@ def plain_name(name: str) -> str:
 
 def _describe(module: nn.Module, parameters: list[nn.Parameter], variable: str | None) -> ModelInfo:
     inner, wrapper = unwrapped(module)
-    kind = parameters[0].device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     info = ModelInfo(
         name=type(inner).__name__,
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         dtype=str(parameters[0].dtype).removeprefix("torch."),
-        autocast=str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if autocast else None,
+        autocast=None,
         compiled=any(map(is_compiled, module.modules())),
         wrapper=wrapper,
     )
@@ -68,6 +66,9 @@ class Model:
         self._holder: Callable[[], Any] = lambda: None
         self._name = ""
         self._device = None if first is None else first.device
+        kind = "" if first is None else first.device.type
+        self.autocast_device = kind if kind and torch.amp.is_autocast_available(kind) else None
+        self.autocast = False  # it has run under autocast
         root = module()
         for part in root.modules() if root is not None and first is not None else ():
             if name := next((name for name, held in own_parameters(part).items() if held is first), None):

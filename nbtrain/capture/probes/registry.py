@@ -10,11 +10,13 @@ from nbtrain.capture.dives.modules.dive import ModuleDive
 from nbtrain.capture.dives.ops import OpDive
 from nbtrain.capture.dives.scheduler import Scheduler
 from nbtrain.capture.dives.syncs import SyncDive
+from nbtrain.capture.probes.autocast import AutocastProbe
 from nbtrain.capture.probes.backward import BackwardProbe
 from nbtrain.capture.probes.base import Probe
 from nbtrain.capture.probes.batch_indices import BatchIndexProbe
 from nbtrain.capture.probes.checkpoints import CheckpointProbe
 from nbtrain.capture.probes.collectives import CollectiveProbe
+from nbtrain.capture.probes.copies import CopyProbe
 from nbtrain.capture.probes.dataloader import FetchProbe
 from nbtrain.capture.probes.ddp_checks import ReplicaProbe
 from nbtrain.capture.probes.forward import ForwardProbe
@@ -29,10 +31,12 @@ PROBES: list[type[Probe]] = [
     FetchProbe,
     BatchIndexProbe,
     ForwardProbe,
+    AutocastProbe,
     BackwardProbe,
     GradientProbe,
     UpdateProbe,
     ScalerProbe,
+    CopyProbe,
     CheckpointProbe,
     PauseProbe,
     CollectiveProbe,

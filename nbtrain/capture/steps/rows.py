@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from nbtrain.capture.events import COMM, DATA, OTHER, Kind
+from nbtrain.capture.events import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, OVERHEAD, Kind
 from nbtrain.capture.source_lines import NOWHERE, Line, Stack
 from nbtrain.capture.steps.naming import Namer
 from nbtrain.capture.steps.places import Places
@@ -21,6 +21,17 @@ MAX_SPANS = 10_000
 
 _UNTIMED = [NAN] * (1 + len(PHASES))
 _NOTHING_RARE = Rare()
+_SHORT_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, OVERHEAD)
+
+
+def _unsplit(times: list[float]) -> list[float]:
+    """The total and the phases, with all but validation and saves left as `other`."""
+    merged = times[:]
+    for phase in _SHORT_PHASES:
+        if times[phase + 1] == times[phase + 1]:
+            merged[OTHER + 1] += times[phase + 1]
+        merged[phase + 1] = NAN
+    return merged
 
 
 class StepRows:
@@ -33,6 +44,7 @@ class StepRows:
         self._places = Places(rank, self.namer)
         self._unmeasured = {DATA, COMM}  # until a loader or a second rank is seen
         self._counted: dict[str, float] = {}  # columns that read 0, not "missing", where nothing was counted
+        self._splits_steps = True  # or else the host's clock says nothing about the device's phases
         self._before = Totals(started)
         self._first_start: float | None = None
         self._total_ms = 0.0
@@ -60,7 +72,9 @@ class StepRows:
         """Take an event that is about the whole run."""
         if kind == Kind.MEASURES:
             column, measured = data
-            if column in PHASE_COLUMNS:
+            if column == "phases":
+                self._splits_steps = measured
+            elif column in PHASE_COLUMNS:
                 (self._unmeasured.discard if measured else self._unmeasured.add)(PHASE_COLUMNS.index(column))
             elif measured:
                 self._counted[column] = 0.0
@@ -80,6 +94,8 @@ class StepRows:
             self._first_start = step.start
             self._write_before((step.start - self.started) * 1e3)
         rare = step.rare
+        if not self._splits_steps:
+            step.gaps = []  # The line that waits for the device is not the one that kept it busy.
         self._places.book_step(step, number, instrumented=rare is not None and "instrumented" in rare.flags)
         rare, updates = step.rare or _NOTHING_RARE, step.updates
         samples = step.inputs if step.samples is None else step.samples
@@ -97,8 +113,14 @@ class StepRows:
             samples = values.get("samples", samples)
         host = self._times(step.host, rare)
         main, beside = (host, _UNTIMED) if step.device is None else (self._times(step.device, rare), host)
+        gpu_in_other = None
         if main[0] != main[0]:
             main = _UNTIMED
+        elif step.device is not None:
+            # The GPU cannot idle for longer than the host keeps it waiting.
+            gpu_in_other = sum([gap[2] - gap[3] for gap in step.gaps if gap[2] > gap[3]])
+        elif not self._splits_steps:
+            main, beside = _unsplit(host), host
         counts, flags = {**self._counted, **rare.counts} if rare.counts else self._counted, rare.flags
         # In the order of schema.STEPS. None becomes NaN when the rows are packed.
         row = (
@@ -109,7 +131,7 @@ class StepRows:
             *("epoch_start" in flags, "instrumented" in flags),
             *(step.epoch, counts.get("tokens"), counts.get("padding_tokens"), step.stage or 0),
             *(counts.get("inference_ms", 0.0), counts.get("skipped_batches", 0.0)),
-            counts.get("skipped_batches_ms", 0.0),
+            *(counts.get("skipped_batches_ms", 0.0), gpu_in_other),
         )
         if rare is not _NOTHING_RARE:
             rare.logs += rare.peaks.items()

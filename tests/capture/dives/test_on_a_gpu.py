@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import nbtrain
 from nbtrain.analysis.gpu_specs import peak_flops
 from nbtrain.capture import source_lines
 from tests import simulated
@@ -126,6 +127,56 @@ def test_no_dive_disturbs_a_graph_capture(card, dive):
     with quiet(**{dive: True}), torch.cuda.graph(graph):
         model(x)
     assert card.violations == []
+
+
+def test_cuptis_own_records_take_no_operators_kernels(card):
+    card.with_hardware_limits()
+    card.queue_depth, card.kernel_ms = 4, 1.0
+    ops = dive_into(gpu_bound(card), torch.ones(8, 64, device="cuda"), "ops").ops
+    assert not ops.name.str.contains("Buffer|Lazy").any()
+    assert ops.set_index(["phase", "name"]).device_ms["forward", "aten::addmm"] == approx(1)
+
+
+def test_what_is_measured_after_ops_says_that_cupti_is_attached(card):
+    def run(**options):
+        with quiet(**options) as run:
+            fit(model, x, steps=20)
+        return run
+
+    model, x = gpu_bound(card), torch.ones(8, 64, device="cuda")
+    card.cupti_ms = 1.0
+    before, during, after = run(), run(ops=True), run()
+    assert ["CUPTI" in notes(each) for each in (before, during, after)] == [False, True, True]
+    assert "CUPTI" in str(nbtrain.compare(before, after))
+    assert "CUPTI" in str(nbtrain.bench(lambda: model(x), repeat=1))
+
+
+class _OnTwoGpus(nn.Module):
+    """As `device_map="auto"` leaves a model: each part fetches its own input."""
+
+    def __init__(self, card):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(4, 4), Work(card, forward_ms=5)).to("cuda:0")
+        self.second = nn.Sequential(nn.Linear(4, 4), Work(card, forward_ms=50)).to("cuda:1")
+        self.second[0].register_forward_pre_hook(lambda _, inputs: self.move(inputs[0], 1))
+
+    def move(self, x, to):
+        torch.cuda.current_stream(to).wait_stream(torch.cuda.current_stream(1 - to))
+        return x.cuda(to)
+
+    def forward(self, x):
+        return self.move(self.second(self.first(x)), 0)
+
+
+def test_layers_on_a_second_gpu_get_their_own_time(card):
+    model, x = _OnTwoGpus(card), torch.ones(2, 4, device="cuda")
+    with quiet(modules=True) as run, torch.no_grad():
+        syncs = card.syncs
+        for _ in nbtrain.steps(range(12)):
+            model(x)
+        assert card.syncs == syncs
+    times = by_module(run).self_forward_ms
+    assert times[times > 1e-3].to_dict() == approx({"first.1": 5, "second.1": 50})
 
 
 def syncing_loop(model, x):

@@ -29,6 +29,10 @@ from nbtrain.devices.base import PendingValue
 _MAX_IDLE_NAMES = 200
 # Update-to-weight ratios may take about this share of the run's time.
 _RATIO_BUDGET = 1 / 1000
+# MPS has no fused norm and no timers. So there the norms' cost is estimated, and kept to this share.
+_MPS_BUDGET = 0.02
+_MPS_SECONDS_PER_TENSOR, _MPS_BYTES_PER_SECOND = 1e-4, 2e10
+_MPS_NOTE = "On MPS, gradient norms are taken in only some steps, so that they cost little."
 
 # The ids of some tensors, their norms, and the loss scale that is still in them.
 _Group = tuple[list[int], PendingValue, PendingValue | None]
@@ -123,6 +127,9 @@ class GradientProbe(Probe):
         self._early: list[_Group] = []  # norms taken before clipping, by the id of the gradient
         self._early_pass = 0  # the backward pass that they belong to
         self._clipping = False
+        self._next_mps_norms = 0.0  # on the host's clock
+        self._skipped_pass: int | None = None
+        self._paid_pass: int | None = None
         self._layers: dict[int, Layers] = {}  # of the latest optimizer with each index
 
     def install(self) -> None:
@@ -164,6 +171,8 @@ class GradientProbe(Probe):
     def measure_update(self, optimizer: Optimizer, tracked: Tracked, skipped: bool) -> Measurement | None:
         try:
             parameters, scale = parameters_of(optimizer), vars(optimizer).get("grad_scale")
+            if not self._early_norms() and not self._can_afford(parameters):
+                return None
             # A GradScaler leaves the scale on a fused optimizer, which unscales by itself.
             hold = self.recorder.reader.hold
             measurement = self._measure(
@@ -195,11 +204,27 @@ class GradientProbe(Probe):
         self.log.switch(OVERHEAD)
         try:
             parameters = {id(p): p for model in self._models.take_recent() for p in model.parameters()}
+            if not self._can_afford(list(parameters.values())):
+                return
             measurement = self._measure(parameters.values(), self.scale)
         except Exception as error:
             self.fail(error)
             return
         self.log.when_read(measurement.pending(), lambda: [untimed(Kind.GRAD_NORM, measurement.decode()[0])])
+
+    def _can_afford(self, tensors: list[Tensor]) -> bool:
+        """The answer holds for a whole backward pass, so that a norm is never that of a part."""
+        if not tensors or not tensors[0].is_mps:
+            return True
+        current, now = self._backward.passes, clock.now()
+        if self._paid_pass != current and (self._skipped_pass == current or now < self._next_mps_norms):
+            self._skipped_pass = current
+            self.recorder.rank.note(_MPS_NOTE)
+            return False
+        nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        cost = len(tensors) * _MPS_SECONDS_PER_TENSOR + nbytes / _MPS_BYTES_PER_SECOND
+        self._paid_pass, self._next_mps_norms = current, max(now, self._next_mps_norms) + cost / _MPS_BUDGET
+        return True
 
     def _early_norms(self) -> list[_Group]:
         if self._early_pass != self._backward.passes:
@@ -270,9 +295,8 @@ class GradientProbe(Probe):
         """Take the norms of those gradients that have none yet."""
         if isinstance(grads, list) and self.wanted_now and not self.recorder.tracker.capturing:
             seen = {key for keys, _, _ in self._early_norms() for key in keys}
-            if fresh := [
-                grad for grad in grads if id(grad) not in seen and not isinstance(grad, nn.Parameter)
-            ]:
+            fresh = [grad for grad in grads if id(grad) not in seen and not isinstance(grad, nn.Parameter)]
+            if fresh and self._can_afford(fresh):
                 self.log.switch(OVERHEAD)
                 for indices, vector in tensor_norms(fresh):
                     self._keep([fresh[index] for index in indices], vector)

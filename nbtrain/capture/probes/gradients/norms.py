@@ -16,6 +16,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 # On the CPU a float32 norm drifts low as the tensor grows (0.4% at 50M elements), and BLAS is faster.
 _LARGE = 1 << 15
 _PIECE = 1 << 18
+# MPS gives a norm over a whole tensor to a single threadgroup, and each row of a matrix to its own.
+_MPS_ROW = 1 << 12
 _SMALL_MODEL = 1 << 19  # elements
 _FEW = 12  # tensors, for which joining them gains nothing
 
@@ -38,9 +40,20 @@ def _large_cpu_norm(tensor: Tensor, norm_type: float) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(norms), norm_type)  # type: ignore[no-any-return]
 
 
+def _mps_norm(tensor: Tensor, norm_type: float, dtype: torch.dtype | None) -> Tensor:
+    flat = tensor.reshape(-1)
+    if len(flat) > _LARGE:
+        whole = len(flat) - len(flat) % _MPS_ROW
+        rows = torch.linalg.vector_norm(flat[:whole].view(-1, _MPS_ROW), norm_type, dim=1, dtype=dtype)
+        flat = torch.cat([rows, flat[whole:].abs().to(rows.dtype)])
+    return torch.linalg.vector_norm(flat, norm_type, dtype=dtype)  # type: ignore[no-any-return]
+
+
 def _group_norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     first = tensors[0]
     dtype = torch.float32 if first.dtype in _HALVES else None
+    if first.is_mps:
+        return torch.stack([_mps_norm(tensor, norm_type, dtype) for tensor in tensors])
     if first.is_cpu and (dtype or first.dtype is torch.float32):
         large = {index: tensor for index, tensor in enumerate(tensors) if tensor.numel() > _LARGE}
         if large:

@@ -1,0 +1,55 @@
+"""Notes the autocast dtype that each model trains in, wherever autocast is entered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from nbtrain.capture.events import FORWARD
+from nbtrain.capture.probes.base import Probe, patching
+from nbtrain.capture.probes.forward import ForwardProbe
+from nbtrain.capture.probes.models import Model
+from nbtrain.capture.recorder import Recorder
+from nbtrain.devices.torch_compat import uncompiled, without_dynamo
+
+
+class AutocastProbe(Probe):
+    """Accelerate, Trainer and Fabric enter autocast inside `forward`, after the outermost call has begun."""
+
+    title = "Detection of autocast"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._forward: ForwardProbe = recorder.probes[ForwardProbe]
+        self._unknown: Model | None = None  # the one that is running, if it has not been seen under autocast
+
+    def install(self) -> None:
+        self._forward.on_begin.append(self._begin)
+        with patching:
+            self.patch(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__))
+
+    def _begin(self, module: nn.Module, *_: Any) -> None:
+        model = self._forward.models.known[id(module)]
+        self._unknown = None if model.autocast or model.index is None else model
+        self._look()
+
+    def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
+        # Not `wrap`: the compiler enters autocast while it traces, and a compiled model never does again.
+        def __enter__(context: Any) -> Any:
+            result = enter(context)
+            if not is_dynamo_compiling() and self._unknown is not None and self.log.phase == FORWARD:
+                without_dynamo(self._look)
+            return result
+
+        return uncompiled(__enter__)
+
+    def _look(self) -> None:
+        model = self._unknown
+        if model is not None and model.autocast_device and torch.is_autocast_enabled(model.autocast_device):
+            model.autocast, self._unknown = True, None
+            dtype = str(torch.get_autocast_dtype(model.autocast_device)).removeprefix("torch.")
+            self.recorder.rank.state["models"][model.index or 0]["autocast"] = dtype

@@ -1,0 +1,175 @@
+"""Times the copies of a few batches from the host to the GPU, and finds their lines."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtrain.capture.events import BACKWARD, DATA, FORWARD, OTHER
+from nbtrain.capture.probes.base import Probe
+from nbtrain.capture.probes.dataloader import FetchProbe
+from nbtrain.capture.probes.optimizer import UpdateProbe
+from nbtrain.capture.recorder import FETCHED, Recorder
+from nbtrain.capture.source_lines import Line, code_of, describe, is_plumbing
+from nbtrain.devices.base import Timeline
+from nbtrain.record.state import CopyInfo
+
+MIN_BYTES = 1 << 16
+# Calls to listen to in one gap. Past these, the gap is mostly Python, which listening would slow.
+MAX_CALLS = 2000
+MAX_LINES = 8
+_FIRST_SAMPLES = range(4, 8)
+_METHODS = ("to", "cuda")
+
+
+@dataclass
+class _Copy:
+    batch: int
+    line: Line
+    nbytes: int
+    pinned: bool
+    allocations: int  # the GPU's count before the call
+    timeline: Timeline
+    start: Any
+    end: Any = None
+
+
+@dataclass
+class _LineTotals:
+    pinned: bool = True
+    batches: dict[int, tuple[int, float]] = field(default_factory=dict)  # bytes and milliseconds
+
+
+class CopyProbe(Probe):
+    """Listens with `sys.setprofile` from a batch's arrival until the model runs.
+
+    Patching `Tensor.to` would be simpler, but tensor subclasses such as torchvision's know it by identity.
+    """
+
+    title = "Timing of copies to the GPU"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._batches = self._calls_left = 0
+        self._sampled: list[int] = []
+        self._in_gap = False
+        self._open: _Copy | None = None
+        self._unread: deque[_Copy] = deque()
+        self._lines: dict[Line, _LineTotals] = {}
+        self._listener = self.guarded(self._hear)
+        self._wrappers: set[Any] = set()
+
+    def install(self) -> None:
+        recorder = self.recorder
+        recorder.probes[FetchProbe].on_batch.append(self._arrive)
+        recorder.probes[UpdateProbe].on_end.append(self._after_update)
+        recorder.on_stop.append(self._stop)
+        recorder.on_totals.append(self.guarded(self._publish))
+        self.undo(self._stop)
+
+    def _after_update(self, optimizer: Any, index: int) -> None:
+        if not (index or self.recorder.ran & FETCHED):  # with no DataLoader, the next batch is made now
+            self._arrive()
+
+    def _arrive(self, *_: Any) -> None:
+        if self.recorder.tracker.marks is None:
+            return
+        count = self._batches = self._batches + 1
+        if (count in _FIRST_SAMPLES or (count > 4 and count.bit_count() == 1)) and sys.getprofile() is None:
+            self._sampled.append(count)
+            self._calls_left, self._in_gap = MAX_CALLS, False
+            # Where a library has put a Python function in the method's place.
+            self._wrappers = {getattr(getattr(Tensor, name), "__code__", None) for name in _METHODS}
+            sys.setprofile(self._listener)
+
+    def _stop(self) -> None:
+        if sys.getprofile() is self._listener:
+            sys.setprofile(None)
+        if self._open is not None:
+            self._open.timeline.release(self._open.start)
+            self._open = None
+
+    def _hear(self, frame: FrameType, event: str, called: Any) -> None:
+        phase = self.log.phase
+        if event == "c_call" or event == "call":
+            self._calls_left -= 1
+        if self._calls_left < 0 or phase in (FORWARD, BACKWARD) or (phase == DATA and self._in_gap):
+            return self._stop()
+        if phase != OTHER:
+            return None
+        self._in_gap = True
+        code = frame.f_code
+        if code in self._wrappers and event == "call":
+            self._before(frame.f_locals[code.co_varnames[0]], frame.f_back)
+        elif code in self._wrappers and event == "return":
+            self._after()
+        elif getattr(called, "__name__", "") in _METHODS and self._wrappers == {None}:
+            if event == "c_call":
+                self._before(getattr(called, "__self__", None), frame)
+            elif event != "return":
+                self._after()
+        return None
+
+    def _before(self, tensor: Any, frame: FrameType | None) -> None:
+        timeline = self.recorder.tracker.timeline
+        if self._open is not None or timeline is None or frame is None:
+            return
+        if type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes >= MIN_BYTES:
+            while frame.f_back is not None and is_plumbing(frame.f_code.co_filename):
+                frame = frame.f_back
+            line = frame.f_code.co_filename, frame.f_lineno
+            facts = tensor.nbytes, tensor.is_pinned(), self._allocations()
+            if (start := timeline.mark()) is not None:
+                self._open = _Copy(self._batches, line, *facts, timeline, start)
+
+    def _after(self) -> None:
+        copy, self._open = self._open, None
+        if copy is not None:
+            copy.end = copy.timeline.mark()
+            # The call's result is out of sight, but a cast on the host allocates nothing on the GPU.
+            if copy.end is not None and self._allocations() > copy.allocations:
+                self._unread.append(copy)
+            else:
+                for mark in filter(None, (copy.start, copy.end)):
+                    copy.timeline.release(mark)
+
+    def _allocations(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.recorder.tracker.device.torch_device)
+        return int(stats["allocated_bytes"]["all"]["allocated"])
+
+    def _publish(self) -> None:
+        unread = self._unread
+        while (
+            unread and self.recorder.tracker.marks is not None and unread[0].timeline.reached(unread[0].end)
+        ):
+            copy = unread.popleft()
+            totals = self._lines.setdefault(copy.line, _LineTotals())
+            nbytes, ms = totals.batches.get(copy.batch, (0, 0.0))
+            totals.batches[copy.batch] = (
+                nbytes + copy.nbytes,
+                ms + copy.timeline.between(copy.start, copy.end),
+            )
+            totals.pinned &= copy.pinned
+            copy.timeline.release(copy.start)
+            copy.timeline.release(copy.end)
+        if self._lines:
+            found = (self._describe(line, totals) for line, totals in self._lines.items())
+            self.recorder.rank.state["copies"] = sorted(found, key=lambda each: -each["ms"])[:MAX_LINES]
+
+    def _describe(self, line: Line, totals: _LineTotals) -> CopyInfo:
+        sizes, times = zip(*totals.batches.values(), strict=True)
+        return CopyInfo(
+            location=describe(line),
+            code=code_of(line),
+            bytes=int(statistics.median(sizes)),
+            ms=statistics.median(times),
+            pinned=totals.pinned,
+            count=round(self._batches * len(times) / len(self._sampled)),
+        )
