@@ -24,7 +24,7 @@ class Kind:
     ITERATING = 2  # it has started
     FETCHED = 3  # (the iterator's id, Epoch, samples or None)
     EXHAUSTED = 4  # it had no more batches: Epoch
-    FORWARD = 5  # (module's id or None if it has no parameters, train mode, gradients on, batch size, Stack)
+    FORWARD = 5  # (module's id or 0 if it has no parameters, train mode, gradients on, batch size, Stack)
     BACKWARD = 6  # (fills `.grad`, its graph is all from the latest batch or None if unknown, Stack or None)
     UPDATE = 7  # `optimizer.step()` begins: (optimizer index, stage, Stack or None)
     SAVE = 8  # a checkpoint is being written: Stack
@@ -100,15 +100,17 @@ class EventLog:
         data: Any = None,
         boundary: bool = False,
         mark: Any = None,
-    ) -> int:
-        """Begin a phase, and return the one that it interrupts."""
-        if self.mark is None:
-            mark = None
-        elif mark is None:
-            mark = self.mark()
+    ) -> None:
+        """Begin a phase. It gets a mark of its own, unless `mark` is SHARED or HOST_ONLY."""
+        mark = self.mark and (mark or self.mark())
         self.events.append((kind, data, phase, clock.now(), mark, line, boundary))
-        outer, self.phase = self.phase, phase
-        return outer
+        self.phase = phase
+
+    def enter(self, phase: int, line: Line) -> tuple[int, Line]:
+        """As `switch`. Returns what to pass to `switch` to resume the phase that was interrupted."""
+        outer = self.phase
+        self.switch(phase, line)
+        return outer, line
 
     def add(self, kind: int, data: Any = None) -> None:
         self.events.append((kind, data, None, 0.0, None, NOWHERE, False))

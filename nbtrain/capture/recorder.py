@@ -23,7 +23,6 @@ from nbtrain.capture.steps.detector import MAX_OPEN_LOGS, StepDetector
 from nbtrain.capture.steps.pending import PendingEvents
 from nbtrain.devices import clock
 from nbtrain.record.model import RankRecord
-from nbtrain.record.schema import PHASES
 
 # What has run since the last boundary. Probes set these bits, and test them to find the next boundary.
 FETCHED, FORWARDED, BACKPROPAGATED, UPDATED, ENDED, MEMORY_READ = 1, 2, 4, 8, 16, 32
@@ -33,7 +32,7 @@ _TOTALS_S = 1.0
 _PATIENCE_S = 1.0  # how long a tick waits for a boundary
 # Events are read some hundreds at a time, while the detector's code is in the CPU's caches. Many more would
 # set off the garbage collector.
-BATCH = 256
+BATCH = 600
 
 
 @dataclass(frozen=True)
@@ -91,13 +90,12 @@ class Recorder:
         self._lock = threading.RLock()  # for the detector, which other threads preview
         self._blamed: tuple[object, int] = (None, OTHER)
         self._next_tick = self._next_totals = math.inf
-        self._spans_left = rows.MAX_SPANS
 
     def start(self) -> None:
         self.tracker.start()
         self.started = self.boundary_time = self.regions.started = clock.now()
         self._detector = self._new_detector()
-        self._detector.segmenter.keep_span = self._keep_span
+        self._detector.segmenter.spans = []
         self._schedule_tick()
         self._next_totals = self.started + _TOTALS_S
         self.log.thread = threading.get_ident()
@@ -112,19 +110,26 @@ class Recorder:
         for listener in self.before_boundary:
             listener()
         now = self.boundary_time = clock.now()
-        due, dives = now >= self._next_tick or len(log.events) > BATCH, self.on_boundary
-        if not (due or self.tracker.watch or dives):
+        if now >= self._next_tick or len(log.events) > BATCH or self.on_boundary:
+            self._long_boundary(phase, line, kind, data)
+        elif self.tracker.watch is None:
             log.switch(phase, line, kind, data, True)
-            return
+        else:
+            log.switch(OVERHEAD, line)
+            self.tracker.read_memory()
+            log.switch(phase, line, kind, data, True, HOST_ONLY)
+
+    def _long_boundary(self, phase: int, line: Line, kind: int, data: Any) -> None:
+        log, dives, now = self.log, self.on_boundary, self.boundary_time
         log.switch(OVERHEAD, line)
         if dives is not None:
             dives[0]((kind, data, OVERHEAD, now, None, line, True))
         self.tracker.read_memory()
+        # Logged before the log is read, so that the batch which has just ended is part of what is read.
         log.switch(OVERHEAD, line, kind, data, True, HOST_ONLY)
         if dives is not None:
             dives[1]()
-        if due:
-            self._catch_up(now)
+        self._catch_up(now)
         log.switch(phase, line, mark=HOST_ONLY)
 
     def idle(self) -> None:
@@ -144,12 +149,11 @@ class Recorder:
         if self.log.thread != threading.get_ident():
             yield
             return
-        line = calling_line(1)
-        outer = self.log.switch(OVERHEAD, line)
+        resume = self.log.enter(OVERHEAD, calling_line(1))
         try:
             yield
         finally:
-            self.log.switch(outer, line)
+            self.log.switch(*resume)
 
     def post(self, action: Callable[[], None]) -> None:
         """Run `action` on the training thread: now if this is it, else at the next tick."""
@@ -340,9 +344,3 @@ class Recorder:
         self._publish(end)
         self.rank.state.pop("activity", None)
         self._write_totals()
-
-    def _keep_span(self, phase: int, began: float, host_ms: float, device_ms: float | None) -> None:
-        self.rank["spans"].append((PHASES[phase], "phase", "", began - self.started, host_ms, device_ms))
-        self._spans_left -= 1
-        if self._spans_left <= 0:
-            self._detector.segmenter.keep_span = None

@@ -10,7 +10,9 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
+from sys import _getframe
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -25,31 +27,29 @@ _LIBRARIES = (
 )
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _MAX_CODE_LENGTH = 160
-_is_plumbing: dict[str, bool] = {}
 _labels: dict[str, str] = {}
 
 
-def is_plumbing(filename: str) -> bool:
-    """Whether the file only stands between the user's line and a probe."""
-    known = _is_plumbing.get(filename)
-    if known is None:
-        known = _is_plumbing[filename] = (
-            filename.startswith(_PLUMBING)
-            or filename == contextlib.__file__
-            or Path(filename).parent.name == "tqdm"
-        )
-    return known
+class _Plumbing(dict[str, bool]):
+    def __missing__(self, filename: str) -> bool:
+        ours = filename.startswith(_PLUMBING) or filename == contextlib.__file__
+        return self.setdefault(filename, ours or Path(filename).parent.name == "tqdm")
+
+
+_is_plumbing = _Plumbing()
+# Whether a file only stands between the user's line and a probe.
+is_plumbing = _is_plumbing.__getitem__
 
 
 def calling_line(skip: int = 2) -> Line:
-    """The innermost line outside torch and nbtrain, at least `skip` frames up."""
-    frame: FrameType | None = sys._getframe(skip)
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        if _is_plumbing.get(filename) is False or not is_plumbing(filename):
-            return filename, frame.f_lineno or 0
-        frame = frame.f_back
-    return NOWHERE
+    """The innermost line outside torch and nbtrain, at least `skip` frames up. Each skipped frame is free."""
+    try:
+        frame: Any = _getframe(skip)
+        while _is_plumbing[filename := frame.f_code.co_filename]:
+            frame = frame.f_back
+    except (AttributeError, ValueError):  # the stack has ended
+        return NOWHERE
+    return filename, frame.f_lineno or 0
 
 
 def stack_from(frame: FrameType | None) -> Stack:
@@ -57,7 +57,7 @@ def stack_from(frame: FrameType | None) -> Stack:
     stack = []
     while frame is not None:
         code = frame.f_code
-        if not is_plumbing(code.co_filename):
+        if not _is_plumbing[code.co_filename]:
             stack.append((code, frame.f_lineno or 0))
             if code.co_name == "<module>" and is_users(code.co_filename):
                 break
@@ -66,7 +66,7 @@ def stack_from(frame: FrameType | None) -> Stack:
 
 
 def calling_stack() -> Stack:
-    return stack_from(sys._getframe(1))
+    return stack_from(_getframe(1))
 
 
 def is_cell(filename: str) -> bool:

@@ -70,11 +70,10 @@ DISTRIBUTED_SAVE = PrivateName("torch.distributed.checkpoint.state_dict_saver", 
 
 # ---- Telling real calls from traced ones
 
-IS_JIT_TRACING = PrivateName("torch._C", "_is_tracing")
+IS_JIT_TRACING = PrivateName("torch._C", "_get_tracing_state")
 IN_FUNC_TRANSFORM = PrivateName("torch._C", "_are_functorch_transforms_active")
 IS_FUNC_TENSOR = PrivateName("torch._C", "_functorch.is_functorch_wrapped_tensor")
 IS_BATCHED_TENSOR = PrivateName("torch._C", "_functorch.is_legacy_batchedtensor")
-DISPATCH_MODE_COUNT = PrivateName("torch._C", "_len_torch_dispatch_stack")
 DISPATCH_MODE = PrivateName("torch._C", "_get_dispatch_mode")
 DISPATCH_MODE_KEYS = PrivateName("torch._C", "_TorchDispatchModeKey")
 
@@ -211,6 +210,9 @@ set_dynamo: Callable[[Any], Any] = getattr(_frames, "set_eval_frame", lambda cal
 # `is_compiling()` is two calls; this is the flag behind it, which is set while export or a backend traces.
 compiler_flags: dict[str, Any] = vars(torch.compiler)
 TRACING = "_is_compiling_flag"
+# Likewise, this one is set under any dispatch mode, and costs far less than asking for the modes.
+dispatch_flags: dict[str, Any] = getattr(sys.modules.get("torch.utils._python_dispatch"), "__dict__", {})
+IN_MODE = "_is_in_torch_dispatch_mode"
 
 
 def uncompiled(fn: F) -> F:

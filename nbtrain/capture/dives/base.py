@@ -88,7 +88,7 @@ class Dive(Probe, Generic[T]):
         # A dive measures a few steps only, so one fault spoils its table.
         self.turn_off(error)
 
-    def recover(self, error: Exception, phase: int = 0) -> None:
+    def recover(self, error: Exception, phase: int = 0) -> Any:
         self.turn_off(error)
 
     def turn_off(self, error: Exception) -> None:

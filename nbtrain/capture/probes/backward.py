@@ -92,7 +92,7 @@ class BackwardProbe(Probe):
         # `autograd.grad` inside a forward is part of the model, or the compiler tracing it.
         if outer != OTHER and outer != OPTIMIZER and not (outer == FORWARD and accumulate_grad):
             return None
-        line = calling_line(4)
+        line = calling_line(4)  # at least `torch.autograd.backward` or `grad` is in between
         self.passes += 1
         if not accumulate_grad and (create_graph or self._in_transform()):
             roots = ()
@@ -100,15 +100,14 @@ class BackwardProbe(Probe):
             if not self._in_transform():
                 log.switch(BACKWARD, line)
                 return outer, line, False, roots, weights
-        forward, stack, fresh = self._forward, None, None
+        forward, stack = self._forward, None
         if line not in self._lines:
             self._lines.add(line)
             stack = calling_stack()
-        if forward.open_batches > 1:
-            fresh = self._is_fresh(roots)
-        data, ran = (accumulate_grad, fresh, stack), recorder.ran
-        again = ran & BACKPROPAGATED and not recorder.updates
-        if (again or ran & (UPDATED | ENDED)) and outer == OTHER and not recorder.in_update:
+        data = accumulate_grad, self._is_fresh(roots) if forward.open_batches > 1 else None, stack
+        # With no optimizer, each backward pass is a step.
+        ends_batch = UPDATED | ENDED if recorder.updates else UPDATED | ENDED | BACKPROPAGATED
+        if recorder.ran & ends_batch and outer == OTHER and not recorder.in_update:
             recorder.boundary(BACKWARD, line, Kind.BACKWARD, data)
         else:
             log.switch(BACKWARD, line, Kind.BACKWARD, data)
@@ -131,29 +130,28 @@ class BackwardProbe(Probe):
 
     def _end(self, token: _Token, result: Any, error: BaseException | None) -> None:
         outer, line, accumulates, roots, weights = token
-        log, tracker = self.log, self.recorder.tracker
-        if error is None and not tracker.capturing:
+        if error is None and not self.recorder.tracker.capturing:
             if not self.muted:
                 self.log_loss(roots, weights, not accumulates)
-            if accumulates:
+            if self.on_end and accumulates:
                 for listener in self.on_end:
                     listener()
-        log.switch(outer, line)
+        self.log.switch(outer, line)
 
     def log_loss(self, roots: Sequence[Any], weights: Sequence[Any], functional: bool) -> None:
         """Each root's weight is the gradient that it was given."""
         self.loss_pending = True
-        tracker = self.recorder.tracker
-        for root, weight in zip(roots, weights, strict=False):
-            if weight is None or not isinstance(root, Tensor) or root.numel() != 1 or root.is_complex():
+        for root, weight in zip(roots, weights):  # noqa: B905 - a keyword makes this call much slower
+            if weight is None or not isinstance(root, Tensor) or root.numel() != 1:
                 continue
             if functional and not (torch_compat.has_one_value(root) and torch_compat.has_one_value(weight)):
                 continue  # a row of a vectorized Jacobian
-            if not tracker.settled:
-                tracker.see(root.device)
+            if not self.recorder.tracker.settled:
+                self.recorder.tracker.see(root.device)
             if type(root) is Tensor and root.is_cpu and not self._scaled:
-                self.log.add(Kind.LOSS, (root.item() * weight.item(), functional))
-            else:
+                if type(loss := root.item() * weight.item()) is float:
+                    self.log.add(Kind.LOSS, (loss, functional))
+            elif not root.is_complex():
                 self._log_later(root, weight, functional)
 
     def _log_later(self, root: Tensor, weight: Tensor, functional: bool) -> None:

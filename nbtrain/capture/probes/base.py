@@ -15,7 +15,15 @@ from nbtrain.capture.events import OTHER, Kind
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import Line
 from nbtrain.devices import torch_compat
-from nbtrain.devices.torch_compat import TRACING, MissingTorchName, compiler_flags, set_dynamo, uncompiled
+from nbtrain.devices.torch_compat import (
+    IN_MODE,
+    TRACING,
+    MissingTorchName,
+    compiler_flags,
+    dispatch_flags,
+    set_dynamo,
+    uncompiled,
+)
 from nbtrain.record.schema import PHASE_COLUMNS
 
 T = TypeVar("T")
@@ -158,7 +166,6 @@ class Probe:
         With no `after`, the token is the interrupted phase and the user's line, and that phase is resumed.
         """
         recorder, log = self.recorder, self.log
-        modes = torch_compat.DISPATCH_MODE_COUNT.get_or(int)
 
         def call(*args: Any, **kwargs: Any) -> T:
             __tracebackhide__ = True
@@ -167,40 +174,37 @@ class Probe:
                 or log.thread != get_ident()
                 or not self.on
                 or compiler_flags.get(TRACING)
-                or (modes() and torch_compat.tracing_with_stand_ins())
+                or (dispatch_flags.get(IN_MODE) and torch_compat.tracing_with_stand_ins())
             ):
                 return original(*args, **kwargs)
-            dynamo = token = result = raised = None
-            outer = log.phase
+            dynamo, outer = None, log.phase
             try:
                 dynamo = set_dynamo(None)
                 try:
                     token = before(*args, **kwargs)
                 except Exception as error:
-                    self.recover(error, outer)
+                    token = self.recover(error, outer)
                 if dynamo is not None:
                     set_dynamo(dynamo)
+                if token is None:
+                    return original(*args, **kwargs)
                 try:
                     result = original(*args, **kwargs)
-                    return result
                 except BaseException as error:
-                    raised = error
+                    set_dynamo(None)
+                    self._end_with_error(after, token, error, outer)
                     raise
-                finally:
-                    if token is not None and log.thread is not None:
-                        if dynamo is not None:
-                            set_dynamo(None)
-                        try:
-                            if raised is not None:
-                                recorder.blame(raised)
-                            if after is None:
-                                log.switch(*token)
-                            else:
-                                after(token, result, raised)
-                            self.failures = 0
-                        except Exception as error:
-                            self.recover(error, outer)
-                    raised = None  # or the traceback and this frame would keep each other alive
+                if dynamo is not None:
+                    set_dynamo(None)
+                try:
+                    if after is None:
+                        log.switch(*token)
+                    else:
+                        after(token, result, None)
+                    self.failures = 0
+                except Exception as error:
+                    self.recover(error, outer)
+                return result
             except KeyboardInterrupt:
                 recorder.interrupted()
                 raise
@@ -210,7 +214,17 @@ class Probe:
 
         return uncompiled(call)
 
-    def recover(self, error: Exception, phase: int = OTHER) -> None:
+    def _end_with_error(self, after: After | None, token: Any, raised: BaseException, outer: int) -> None:
+        try:
+            self.recorder.blame(raised)
+            if after is None:
+                self.log.switch(*token)
+            else:
+                after(token, None, raised)
+        except Exception as error:
+            self.recover(error, outer)
+
+    def recover(self, error: Exception, phase: int = OTHER) -> Any:
         """Our own code raised in the middle of a call: go back to the phase that the call interrupted."""
         self.fail(error)
         self.reset()

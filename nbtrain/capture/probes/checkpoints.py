@@ -49,4 +49,5 @@ class CheckpointProbe(Probe):
         if self.log.phase != OTHER or torch.is_storage(saved):
             return None
         line = calling_line(3)
-        return self.log.switch(CHECKPOINT, line, Kind.SAVE, calling_stack()), line, Kind.SAVED
+        self.log.switch(CHECKPOINT, line, Kind.SAVE, calling_stack())
+        return OTHER, line, Kind.SAVED

@@ -145,8 +145,7 @@ class CollectiveProbe(Probe):
         # Training does not wait for a side stream, and a mark on one would be out of order.
         if self._stream is not None and self._current_stream() != self._stream:
             return None
-        line = calling_line()
-        return self.log.switch(COMM, line), line
+        return self.log.enter(COMM, calling_line())
 
     def _before_backward(self, roots: Sequence[Any]) -> None:
         """DDP waits for its gradients in a callback that the autograd engine runs when the graph is done.

@@ -27,7 +27,7 @@ _Token = tuple[Any, int, Line]  # the loader or its iterator, the interrupted ph
 def batch_length(batch: Any, depth: int = 3) -> int | None:
     """The leading dimension of the first tensor in a batch."""
     if isinstance(batch, Tensor):
-        return next(iter(batch.shape), None) if not batch.is_nested else None
+        return batch.size(0) if batch.ndim and not batch.is_nested else None
     if depth and isinstance(batch, tuple | list | Mapping):
         for part in islice(batch.values() if isinstance(batch, Mapping) else batch, 8):
             if (length := batch_length(part, depth - 1)) is not None:
@@ -94,15 +94,14 @@ class FetchProbe(Probe):
         self._busy = False
 
     def _begin(self, source: Any) -> _Token | None:
-        log, recorder = self.log, self.recorder
-        outer = log.phase
+        outer = self.log.phase
         if self._busy or outer == BACKWARD:
             return None
         line = calling_line(3)
-        if outer == OTHER and not recorder.in_update:
-            recorder.boundary(DATA, line, Kind.FETCH, id(source))
+        if outer == OTHER and not self.recorder.in_update:
+            self.recorder.boundary(DATA, line, Kind.FETCH, id(source))
         else:
-            log.switch(DATA, line)
+            self.log.switch(DATA, line)
         self._busy = True
         return source, outer, line
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from sys import _getframe
 from types import MethodType
 from typing import Any
 
@@ -30,24 +30,22 @@ class _CallHook:
     """
 
     def __init__(self, probe: ForwardProbe, name: str, below: _CallHook | None) -> None:
-        self._probe, self._name = probe, name
+        self._probe, self._log, self._name = probe, probe.log, name
         self._below = below  # an enclosing profile's
         self._module_call = torch_compat.MODULE_CALL.get().__code__
         self._plain_call = torch_compat.MODULE_PLAIN_CALL.locate()[1]
         self.call: Callable[..., Any] = probe.observed(self._dispatch, probe.begin, None)
 
     @uncompiled
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        # Every layer of every model comes by here, so the first test is the one that they pass.
+        if is_dynamo_compiling() or self._log.phase == self._probe.passes_in:
+            return None if module is None else module.__dict__.get(self._name)
         if module is None:
             return None
-        # Every layer of every model comes by here, so the first test is the one that they pass.
-        if (
-            is_dynamo_compiling()
-            or (self._probe.log.phase == FORWARD and self._below is None and not self._probe.deep)
-            or sys._getframe(1).f_code is not self._module_call  # anyone else who asks gets the truth
-        ):
-            return module.__dict__.get(self._name)
-        return MethodType(self.call, module)
+        if _getframe(1).f_code is self._module_call:
+            return MethodType(self.call, module)
+        return module.__dict__.get(self._name)  # anyone else who asks gets the truth
 
     def __set__(self, module: nn.Module, value: Any) -> None:
         module.__dict__[self._name] = value
@@ -58,14 +56,13 @@ class _CallHook:
     @uncompiled
     def _dispatch(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        below, inside = self._below, self._probe.inside
-        if below is not None:
-            call = MethodType(below.call, module)
-        else:
+        if self._below is None:
             call = module.__dict__.get(self._name) or getattr(module, self._plain_call)
-        if inside is not None:
-            return inside(module, call, *args, **kwargs)
-        return call(*args, **kwargs)
+        else:
+            call = MethodType(self._below.call, module)
+        if self._probe.inside is None:
+            return call(*args, **kwargs)
+        return self._probe.inside(module, call, *args, **kwargs)
 
 
 class ForwardProbe(Probe):
@@ -80,9 +77,9 @@ class ForwardProbe(Probe):
         self.open_batches = 0
         self.first_node: int | None = None
         # Set by the dive into modules: `inside(module, call, *args, **kwargs)` makes each outermost call,
-        # and while `deep` every call.
+        # and while `passes_in` is None every call.
         self.inside: Callable[..., Any] | None = None
-        self.deep = False
+        self.passes_in: int | None = FORWARD  # the phase in which calls are not looked at
         # Set by other probes: called with an outermost module that has parameters, and its arguments.
         self.on_begin: list[Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]] = []
         self._may_train = False
@@ -95,53 +92,60 @@ class ForwardProbe(Probe):
         self._next_node = self.optional(torch_compat.SEQUENCE_NUMBER, "Skipped batches are not looked for")
         with patching:
             owner, name = torch_compat.MODULE_CALL_OVERRIDE.locate()
-            below = vars(owner)[name]
-            self.patch(owner, name, _CallHook(self, name, below if isinstance(below, _CallHook) else None))
+            below = hook if isinstance(hook := vars(owner)[name], _CallHook) else None
+            if below is not None:
+                self.passes_in = None  # the enclosing profile may be diving into modules
+            self.patch(owner, name, _CallHook(self, name, below))
 
     def begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Resume | None:
-        log, recorder = self.log, self.recorder
-        outer = log.phase
+        outer = self.log.phase
         # Under `torch.jit.trace`, even asking for a shape would end up in the trace.
         if (outer != OTHER and outer != OPTIMIZER) or self._is_tracing():
             return None
-        line = calling_line(4)
-        model = self.models.known.get(id(module))
+        line, key, recorder = calling_line(4), id(module), self.recorder
+        model = self.models.known.get(key)
         if model is None or model.has_moved():
-            log.switch(OVERHEAD, line)
+            self.log.switch(OVERHEAD, line)
             model = self.models.meet(module)
-        if not model.has_parameters and self.trains:  # a loss or a metric
-            log.switch(FORWARD, line)
+        if model.has_parameters:
+            self.models.recent[key] = model
+        elif self.trains:  # a loss or a metric
+            self.log.switch(FORWARD, line)
             return outer, line
-        self.models.recent[id(module)] = model
+        else:
+            key = 0
         # A frozen TorchScript module has no mode.
         training, graph, ran = getattr(module, "training", False), is_grad_enabled(), recorder.ran
         may_train = graph and training
-        if ran == FETCHED and graph:
-            self.open_batches += 1
-            if self.open_batches > 1 and self._next_node is not None:
-                self.first_node = self._next_node()
-        # The small test for a boundary: after training work, or with no loader to mark the batches, at each
-        # pass but those that follow one another on the way to a loss.
-        boundary = (
-            ran & (BACKPROPAGATED | UPDATED | ENDED)
-            or not (ran & FETCHED or (may_train and self._may_train and self.trains))
-        ) and (outer == OTHER and not recorder.in_update)
+        if ran == FETCHED:  # the first pass over a loader's batch
+            boundary, size = False, None
+            if graph:
+                self.open_batches += 1
+                if self.open_batches > 1 and self._next_node is not None:
+                    self.first_node = self._next_node()
+        else:
+            boundary = outer == OTHER and not recorder.in_update and self._may_begin_batch(ran, may_train)
+            size = batch_length(args or kwargs) if key and (boundary or not ran & FETCHED) else None
         self._may_train = may_train
         if may_train:
             stack = self._stacks.get(line) or self._remember_stack(line)
         else:
             stack = calling_stack() if boundary or not ran & FORWARDED else ()
-        key = id(module) if model.has_parameters else None
-        size = batch_length(args or kwargs) if key and (boundary or not ran & FETCHED) else None
         if boundary:
             recorder.boundary(FORWARD, line, Kind.FORWARD, (key, training, graph, size, stack))
         else:
-            log.switch(FORWARD, line, Kind.FORWARD, (key, training, graph, size, stack))
+            self.log.switch(FORWARD, line, Kind.FORWARD, (key, training, graph, size, stack))
         recorder.ran |= FORWARDED
         if self.on_begin and key:
             for listener in self.on_begin:
                 listener(module, args, kwargs)
         return outer, line
+
+    def _may_begin_batch(self, ran: int, may_train: bool) -> bool:
+        """After training work; or with no loader, at any pass but those on the way to one loss."""
+        if ran & (BACKPROPAGATED | UPDATED | ENDED):
+            return True
+        return not (ran & FETCHED or (may_train and self._may_train and self.trains))
 
     def _remember_stack(self, line: Line) -> Stack:
         if len(self._stacks) >= _MAX_LINES:

@@ -65,7 +65,7 @@ class Model:
         # A weak reference to the tensor itself would make `torch.utils.swap_tensors`, and so `.to()`, fail.
         self._holder: Callable[[], Any] = lambda: None
         self._name = ""
-        self._device = None if first is None else first.device
+        self._device = None if first is None else first.get_device()
         kind = "" if first is None else first.device.type
         self.autocast_device = kind if kind and torch.amp.is_autocast_available(kind) else None
         self.autocast = False  # it has run under autocast
@@ -77,7 +77,7 @@ class Model:
 
     def has_moved(self) -> bool:
         try:
-            return self.lazy or bool(own_parameters(self._holder())[self._name].device != self._device)
+            return self.lazy or own_parameters(self._holder())[self._name].get_device() != self._device
         except (TypeError, AttributeError, KeyError, RuntimeError):  # that parameter is gone, or never was
             return False
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
+from sys import _getframe
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -36,8 +36,16 @@ from nbtrain.capture.recorder import ENDED, FETCHED, MEMORY_READ, UPDATED, Recor
 from nbtrain.capture.source_lines import NOWHERE, Line, calling_line, calling_stack
 from nbtrain.devices import clock, torch_compat
 from nbtrain.devices.base import PendingValue
-from nbtrain.devices.torch_compat import TRACING, compiler_flags, set_dynamo, uncompiled
+from nbtrain.devices.torch_compat import (
+    IN_MODE,
+    TRACING,
+    compiler_flags,
+    dispatch_flags,
+    set_dynamo,
+    uncompiled,
+)
 
+_INSIDE = (BACKWARD, DATA)  # a step in one of these phases is part of it
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 # A step gets a second reading of memory, so that the last one's peak ends with it, if it is long enough for
 # that to cost little. A loader that runs out ends the last step anyway, so with one the bar is higher.
@@ -85,7 +93,8 @@ class UpdateProbe(Probe):
         self._models = recorder.probes[ForwardProbe].models
         self.optimizers = Optimizers(recorder, self._models)
         self._update: _Update | None = None
-        self._open: dict[int, Any] = {}  # what ends each block that is being observed, by its id
+        self._open: dict[object, Any] = {}  # what ends each block that is being observed
+        self._hook: Any = None  # on the optimizer, until it has taken the stand-in for its closure
         self._stepped = 0  # a bit for each optimizer that has, since the last boundary
         self._any_zeroed = False  # gradients were thrown away since the last update
         self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
@@ -98,7 +107,7 @@ class UpdateProbe(Probe):
             self.patch(record_function, "__enter__", self._entering(record_function.__enter__))
             self.patch(record_function, "__exit__", self._exiting(record_function.__exit__))
         self.wrap(nn.Module, "zero_grad", self._before_zeroing)
-        self._backward.on_end.append(self._after_backward)
+        self._watch_backward(True)
 
     def reset(self) -> None:
         self._update, self.recorder.in_update = None, False
@@ -108,36 +117,37 @@ class UpdateProbe(Probe):
         """Begin optimizer work that is not an update."""
         if self.log.phase != OTHER:
             return None
-        line = calling_line(3)
-        return self.log.switch(OPTIMIZER, line), line
+        return self.log.enter(OPTIMIZER, calling_line(3))
 
     def skip(self, optimizer: Optimizer) -> None:
         """The loss scaler did not call `optimizer.step()`."""
         update = self.begin(optimizer)
         update.skipped = True
         self.measure(optimizer, update)
-        self.end(optimizer, update)
+        self.end(update)
 
     def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
-        log, modes = self.log, torch_compat.DISPATCH_MODE_COUNT.get_or(int)
+        log, begins = (
+            self.log,
+            {"Optimizer.step": self._before_step, "Optimizer.zero": self._before_zero_grad},
+        )
 
         def __enter__(block: Any) -> Any:
             if (
                 not is_dynamo_compiling()
-                and block.name[:10] == "Optimizer."
+                and (begin := begins.get(block.name[:14]))
                 and log.thread == get_ident()
                 and self.on
-                and not (compiler_flags.get(TRACING) or (modes() and torch_compat.tracing_with_stand_ins()))
+                and not compiler_flags.get(TRACING)
+                and not (dispatch_flags.get(IN_MODE) and torch_compat.tracing_with_stand_ins())
             ):
                 dynamo, outer = set_dynamo(None), log.phase
                 try:
-                    frame: Any = sys._getframe(1)
+                    frame: Any = _getframe(1)
                     while frame.f_code is code:  # an enclosing profile's
                         frame = frame.f_back
-                    if frame.f_code is _STEP_WRAPPER:
-                        self._before_step(block, frame)
-                    elif frame.f_code.co_name == "zero_grad":
-                        self._before_zero_grad(block, frame)
+                    if token := begin(frame):
+                        self._open[block] = token
                 except Exception as error:
                     self.recover(error, outer)
                 except KeyboardInterrupt:
@@ -156,7 +166,7 @@ class UpdateProbe(Probe):
 
         def __exit__(block: Any, kind: Any, raised: BaseException | None, traceback: Any) -> Any:
             result = exit(block, kind, raised, traceback)
-            if not is_dynamo_compiling() and blocks and (token := blocks.pop(id(block), None)) and log.thread:
+            if not is_dynamo_compiling() and blocks and (token := blocks.pop(block, None)):
                 dynamo = set_dynamo(None)
                 try:
                     if raised is not None:
@@ -165,7 +175,6 @@ class UpdateProbe(Probe):
                         log.switch(*token)
                     else:
                         self._after_step(token, raised)
-                    self.failures = 0
                 except Exception as error:
                     self.recover(error)
                 except KeyboardInterrupt:
@@ -178,15 +187,16 @@ class UpdateProbe(Probe):
 
         return uncompiled(__exit__)
 
-    def _before_zero_grad(self, block: Any, frame: FrameType) -> None:
+    def _before_zero_grad(self, frame: FrameType) -> Any:
+        if frame.f_code.co_name != "zero_grad":
+            return None
         log = self.log
-        if self._backward.loss_pending or log.mark is not None:
+        if self._backward.loss_pending or log.mark or log.phase != OTHER:
             arguments = frame.f_locals
-            token = self._before_zeroing(arguments["self"], arguments.get("set_to_none", False))
-        else:
-            token = self.enter()
-        if token is not None:
-            self._open[id(block)] = token
+            return self._before_zeroing(arguments["self"], arguments.get("set_to_none", False))
+        line = calling_line(4)
+        log.switch(OPTIMIZER, line)
+        return OTHER, line
 
     def _before_zeroing(self, owner: Any, set_to_none: bool = True, *args: Any, **kwargs: Any) -> Any:
         log, backward = self.log, self._backward
@@ -199,35 +209,36 @@ class UpdateProbe(Probe):
             return self.enter()
         # Dropping the gradients launches nothing, so it needs no marks on the device.
         line = calling_line(3)
-        return log.switch(OPTIMIZER, line, mark=SHARED), line, Kind.SWITCH, None, False, HOST_ONLY
+        log.switch(OPTIMIZER, line, mark=SHARED)
+        return OTHER, line, Kind.SWITCH, None, False, HOST_ONLY
 
-    def _before_step(self, block: Any, frame: FrameType) -> None:
-        phase = self.log.phase
-        if phase in (BACKWARD, DATA):
-            return
+    def _before_step(self, frame: FrameType) -> _Update | None:
+        if frame.f_code is not _STEP_WRAPPER or self.log.phase in _INSIDE:
+            return None
         variables = frame.f_locals
         args, kwargs = variables["args"], variables["kwargs"]
-        optimizer, update = args[0], self._update
-        # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
-        outermost = update is None
         has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
-        if update is None:
-            update = self._update = self._open[id(block)] = self.begin(optimizer, waits=has_closure)
+        # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
+        update = None
+        if self._update is None:
+            update = self._update = self.begin(args[0], has_closure)
             self.recorder.in_update = True
             for listener in self.on_begin:
-                listener(optimizer, update.tracked.index)
-        if not has_closure:
-            if outermost:
-                self.measure(optimizer, update)
-        elif variables["func"].__module__.startswith("torch.optim.") and not update.watches_closure:
-            self._watch_closure(optimizer, update)
+                listener(args[0], update.tracked.index)
+            if not has_closure:
+                self.measure(args[0], update)
+        if has_closure and not self._update.watches_closure:
+            if variables["func"].__module__.startswith("torch.optim."):
+                self._watch_closure(args[0], self._update)
+            else:
+                self._watch_backward(True)
+        return update
 
     def _watch_closure(self, optimizer: Optimizer, update: _Update) -> None:
         """Only torch's own optimizers get a stand-in for their closure: they do nothing but call it."""
 
         @uncompiled
         def replace(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # Not yet removed: torch is in the middle of its hooks.
             if update is not self._update:
                 return None
             if "closure" in kwargs:
@@ -237,8 +248,6 @@ class UpdateProbe(Probe):
         update.watches_closure = True
         self._unhook()
         self._hook = optimizer.register_step_pre_hook(replace)
-
-    _hook: Any = None
 
     def _unhook(self) -> None:
         if self._hook is not None:
@@ -251,7 +260,7 @@ class UpdateProbe(Probe):
         if update is None:
             return None
         self._backward.muted = update.evaluations > 0
-        return update, self.log.switch(OTHER, update.line)
+        return update, self.log.enter(OTHER, update.line)[0]
 
     def _after_closure(self, token: tuple[_Update, int], result: Any, error: BaseException | None) -> None:
         update, outer = token
@@ -262,10 +271,16 @@ class UpdateProbe(Probe):
         if error is None and optimizer is not None and not update.measured:
             self.measure(optimizer, update)
 
+    def _watch_backward(self, watch: bool) -> None:
+        others = [listener for listener in self._backward.on_end if listener != self._after_backward]
+        self._backward.on_end = [*others, self._after_backward] if watch else others
+
     def _after_backward(self) -> None:
         update = self._update
         if update is None:
-            if not self.recorder.updates:
+            if self.recorder.updates:
+                self._watch_backward(False)
+            else:
                 self._gradients.measure_models()
         elif not update.watches_closure and (optimizer := update.tracked.optimizer()) is not None:
             # Another library's optimizer is evaluating its closure. The first evaluation counts.
@@ -276,7 +291,7 @@ class UpdateProbe(Probe):
     def _after_step(self, update: _Update, error: BaseException | None) -> None:
         optimizer = update.tracked.optimizer()
         self._update, self.recorder.in_update, self._backward.muted = None, False, False
-        if update.watches_closure:
+        if self._hook is not None:
             self._unhook()
         if error is not None or optimizer is None:
             self.log.add(Kind.ABANDONED)
@@ -286,12 +301,13 @@ class UpdateProbe(Probe):
             self.measure(optimizer, update)
         for listener in self.on_end:
             listener(optimizer, update.tracked.index)
-        self.end(optimizer, update)
+        self.end(update)
+        self.failures = 0
 
-    def begin(self, optimizer: Optimizer, *, waits: Any = False) -> _Update:
+    def begin(self, optimizer: Optimizer, waits: Any = False) -> _Update:
         """With `waits`, the gradients are not there yet."""
         log, recorder = self.log, self.recorder
-        line, outer, stack = calling_line(3), log.phase, None
+        line, outer, stack = calling_line(4), log.phase, None
         tracked = self.optimizers.known.get(id(optimizer))
         if tracked is None:
             log.switch(OVERHEAD, line)
@@ -321,11 +337,11 @@ class UpdateProbe(Probe):
             self._backward.loss_pending = False
             if self._any_zeroed:
                 self._any_zeroed, update.parameters = False, list(map(id, parameters_of(optimizer)))
-            rates = update.rates = [group.get("lr") for group in optimizer.param_groups]
-            for rate in rates:
-                if type(rate) is not float:
-                    update.waits, update.rates = True, [self._snapshot(each) for each in rates]
-                    break
+            rates = update.rates = []
+            for group in optimizer.param_groups:
+                if type(rate := group.get("lr")) is not float:
+                    update.waits, rate = True, self._snapshot(rate)
+                rates.append(rate)
             # A GradScaler leaves this on a fused optimizer, which unscales and skips by itself.
             if "found_inf" in optimizer.__dict__ and isinstance(
                 found := vars(optimizer)["found_inf"], Tensor
@@ -351,7 +367,7 @@ class UpdateProbe(Probe):
     def _snapshot(self, value: Any) -> Any:
         return self.recorder.reader.hold(value.detach().clone()) if isinstance(value, Tensor) else value
 
-    def end(self, optimizer: Optimizer, update: _Update) -> None:
+    def end(self, update: _Update) -> None:
         log, recorder = self.log, self.recorder
         if update.waits:
             self._log_later(update)

@@ -72,6 +72,7 @@ class StepDetector:
         self._trailer: Segment | None = None  # the exhausted fetch that followed it
         self._asides: list[Segment] = []  # in an explicit step: passes that it did not train on
         self._earlier: list[Segment] = []  # all that the rows so far were made of, added up
+        self._written: list[Totals] = []  # the latest rows, which are not in that sum yet
         self._sealed = False  # `step()`, or the next item of `steps()`, has ended the current step
         self._item_ended = False
         self._not_training = False  # the provisional steps look like validation, not like a first batch
@@ -85,6 +86,12 @@ class StepDetector:
 
     def read(self, events: list[Event], times: DeviceTimes | None = None) -> None:
         self.segmenter.read(events, times)
+        self._keep_up()
+
+    def _keep_up(self) -> None:
+        if self.segmenter.spans and not self.rows.write_spans(self.segmenter.spans):
+            self.segmenter.spans = None
+        self._add_written()
         for held in (self._current, self._ahead, self._loose, self.segmenter.segment):
             rare = held and held.totals.rare
             if held and rare and len(rare.logs) > MAX_OPEN_LOGS:
@@ -102,7 +109,7 @@ class StepDetector:
         twin._current, twin._ahead, twin._loose, twin._trailer = (each and each.copy() for each in held)
         twin._asides = [each.copy() for each in self._asides]
         twin._earlier = [each.copy() for each in self._earlier]
-        twin._trained = set(self._trained)
+        twin._trained, twin._written = set(self._trained), self._written[:]
         return twin
 
     @property
@@ -145,7 +152,8 @@ class StepDetector:
             after.rare.logs, after.rare.rows = [], []
         self._write_current()
         self._ahead = None
-        self.rows.finish(after, end, last_line, segmenter.samples)
+        self._keep_up()
+        self.rows.finish(after, end, last_line, segmenter.samples or [])
 
     def _take(self, segment: Segment) -> None:
         if self.on_segment is not None:
@@ -344,10 +352,15 @@ class StepDetector:
         self.rows.write(step.totals)
         if BACKWARD_PASS <= self.rule < EXPLICIT:
             if self._earlier:
-                self._earlier[0].totals.add(step.totals, rows=False)
+                self._written.append(step.totals)
             else:
                 self._earlier = [step.copy(rows=False)]
                 self._earlier[0].totals.gaps = []
+
+    def _add_written(self) -> None:
+        if self._written:
+            written, self._written = self._written, []
+            self._earlier[0].totals.add_steps(written)
 
     def _remember(self, segment: Segment) -> None:
         """Keep the sum of the provisional rows of each function, in case they turn out not to be steps."""
@@ -371,6 +384,7 @@ class StepDetector:
         # Accumulated micro-batches and prefetched batches belong to the step; a first validation does not.
         belongs = segment.closes if rule == EXPLICIT else self.rule == BACKWARD_PASS or not self._not_training
         belongs = belongs and not segment.opens
+        self._add_written()
         earlier, self._earlier = self._earlier, []
         self.rows.retract(keep_places=belongs)
         self._stock *= belongs
@@ -408,7 +422,7 @@ class StepDetector:
 
     def _book_earlier(self, earlier: Segment, first_step: Segment) -> None:
         own_loader = _loaders(earlier).isdisjoint(_loaders(first_step))
-        related = first_step.module in (None, earlier.module)
+        related = first_step.module in (0, earlier.module)
         place = passes.judge(earlier, self.rows.namer, own_loader=own_loader, ever_trained=related)
         passes.book(earlier, place, first=True, last=True)
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from nbtrain.capture.events import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, OVERHEAD, Kind
 from nbtrain.capture.source_lines import NOWHERE, Line, Stack
 from nbtrain.capture.steps.naming import Namer
@@ -49,6 +51,7 @@ class StepRows:
         self._first_start: float | None = None
         self._total_ms = 0.0
         self._names: set[str] = set()
+        self._spans_left = MAX_SPANS
 
     @property
     def count(self) -> int:
@@ -151,6 +154,19 @@ class StepRows:
                 f"Over {MAX_LOGGED_COLUMNS:,} names were logged. run.steps has columns for the first ones, "
                 "and run.metrics has them all. Leave the step's number out of a name."
             )
+
+    def write_spans(self, spans: list[tuple[int, float, float, Any]]) -> bool:
+        """Empty the list into the table, and say whether there is room for more."""
+        phases, starts, host_ms, device_ms = zip(*spans[: self._spans_left], strict=True)
+        spans.clear()
+        columns: dict[str, Any] = {
+            "name": np.array(PHASES, object)[list(phases)],
+            "kind": ["phase"] * len(phases),
+        }
+        columns |= {"start_s": np.array(starts) - self.started, "host_ms": host_ms, "device_ms": device_ms}
+        self.rank["spans"].extend(columns)
+        self._spans_left -= len(phases)
+        return self._spans_left > 0
 
     def write_totals(self) -> None:
         self._places.write_gaps()

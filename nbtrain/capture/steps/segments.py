@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import repeat
 from typing import Any, ClassVar
 
 from nbtrain.capture.events import (
@@ -28,6 +27,7 @@ from nbtrain.record.schema import OVERRIDABLE
 
 # What makes a step. A run moves up this list as it shows more.
 NOTHING, FETCH, BATCH, BACKWARD_PASS, UPDATE, EXPLICIT = range(6)
+_MODEL = (FORWARD, BACKWARD)
 
 
 class Segment:
@@ -42,7 +42,7 @@ class Segment:
     inference = False  # a forward ran with gradients off, or in eval mode
     eval_mode = False
     stack: Stack = ()  # of the first forward
-    module: int | None = None  # the first that may be trained on, or else the first that ran
+    module = 0  # the first that may be trained on, or else the first that ran
     tail = 0  # the gaps from this index on came after the last fetch or forward
     backwards = 0
     fresh_graph: bool | None = None  # the backward pass reached into no earlier batch; None if unknown
@@ -102,12 +102,12 @@ class Segmenter:
         self.ended_epochs: tuple[Epoch, ...] = ()  # the latest few
         self.time = start  # of the latest change of phase
         self.line = NOWHERE
-        self.samples: list[tuple[float, Stack]] = []  # of the gap that is under way
-        # Called with each phase's index, start, host milliseconds and device milliseconds, while it is set.
-        self.keep_span: Callable[[int, float, float, float | None], None] | None = None
+        self.samples: list[tuple[float, Stack]] | None = None  # of the gap that is under way
+        # While it is a list, it gets each phase's index, start, host milliseconds and device milliseconds.
+        self.spans: list[tuple[int, float, float, Any]] | None = None
         self._phase = OTHER
         self._unread: Iterator[Event] = iter(())
-        self._unread_times: Iterator[float | None] = iter(())
+        self._unread_times: Iterator[float | None] | None = None
         self._losses = Losses()
         self._next_logs: list[tuple[str, float]] = []
         self._updates = 0
@@ -127,7 +127,7 @@ class Segmenter:
         self, namer: Namer, take: Callable[[Segment], None], tell: Callable[[int, Any], None]
     ) -> Segmenter:
         twin = copy.copy(self)
-        twin.namer, twin.take, twin.tell, twin.keep_span = namer, take, tell, None
+        twin.namer, twin.take, twin.tell, twin.spans = namer, take, tell, None
         twin.segment, twin._losses, twin._unread = self.segment.copy(), self._losses.fork(), iter(())
         for name in ("samples", "_next_logs", "_last_inference", "_trains_in_eval_mode", "_inference"):
             setattr(twin, name, copy.copy(getattr(self, name)))
@@ -149,38 +149,46 @@ class Segmenter:
 
     def read(self, events: list[Event], times: DeviceTimes | None = None) -> None:
         self._read_on()  # what a Ctrl-C left of the last batch
-        self._unread, self._unread_times = iter(events), repeat(None) if times is None else iter(times)
+        if times is None and self.segment.totals.device is not None:
+            times = [None] * len(events)
+        self._unread, self._unread_times = iter(events), None if times is None else iter(times)
         self._read_on()
 
     def _read_on(self) -> None:
-        # Every event of every step passes through this loop.
-        handlers, device_times = self._HANDLERS, self._unread_times
-        totals = self.segment.totals
-        for kind, data, phase, time, _, line, boundary in self._unread:
-            if phase is not None:
-                ended, began, self._phase, self.time = self._phase, self.time, phase, time
-                ms, device_ms = (time - began) * 1e3, next(device_times)
-                if ended == OPTIMIZER and kind and phase in (FORWARD, BACKWARD):
-                    ended = OTHER  # the start of a closure that could not be watched
-                if device_ms is not None or totals.device is not None:
-                    totals.device = totals.device or totals.host[:]
-                    totals.device[ended] += ms if device_ms is None else device_ms
-                totals.host[ended] += ms
-                if ended == OTHER:
-                    length = ms if device_ms is None or device_ms != device_ms else device_ms
-                    stacks = self.take_samples(time, length) if self.samples else None
-                    totals.gaps.append((self.line, line, length, ms, stacks))
-                elif self.keep_span is not None and ended < OVERHEAD:
-                    self.keep_span(ended, began, ms, device_ms)
-                if line is not NOWHERE:
-                    self.line = line
-            if kind:
-                handlers[kind](self, data, boundary)
-                totals = self.segment.totals
+        # Every event of every step passes through this loop, so its state is in local variables.
+        handlers, device_times, spans = self._HANDLERS, self._unread_times, self.spans
+        ended, began, last_line, totals = self._phase, self.time, self.line, self.segment.totals
+        try:
+            for kind, data, phase, time, _, line, boundary in self._unread:
+                if phase is not None:
+                    ms = device_ms = (time - began) * 1e3
+                    if kind and ended == OPTIMIZER and phase in _MODEL:
+                        ended = OTHER  # the start of a closure that could not be watched
+                    if device_times is not None:
+                        device_ms = totals.add_device_time(ended, ms, next(device_times))
+                    totals.host[ended] += ms
+                    if ended == OTHER:
+                        totals.gaps.append(
+                            (last_line, line, device_ms, ms, self.samples and self._sampled(time, device_ms))
+                        )
+                    elif spans is not None and ended != OVERHEAD:
+                        spans.append((ended, began, ms, totals.device and device_ms))
+                    ended, began = phase, time
+                    if line is not NOWHERE:
+                        last_line = line
+                if kind:
+                    if boundary:
+                        self.time = began
+                        handlers[kind](self, data, True)
+                        totals = self.segment.totals
+                    else:
+                        handlers[kind](self, data, False)
+        finally:
+            self._phase, self.time, self.line = ended, began, last_line
 
-    def take_samples(self, end: float, ms: float) -> list[Stack] | None:
+    def _sampled(self, end: float, ms: float) -> list[Stack] | None:
         """A device idles at the end of the host's gap. Earlier samples show the host waiting for it."""
-        samples, self.samples = self.samples, []
+        samples, self.samples = self.samples or [], None
         return [stack for time, stack in samples if time >= end - ms / 1e3] or None
 
     def cut(self) -> None:
@@ -226,9 +234,9 @@ class Segmenter:
         if not segment.fetches and not segment.opens:
             segment.exhausted = self._over = True
 
-    def _forward(self, data: tuple[int | None, bool, bool, int | None, Stack], boundary: bool) -> None:
+    def _forward(self, data: tuple[int, bool, bool, int | None, Stack], boundary: bool) -> None:
         module, training, graph, size, stack = data
-        if module is None and self.shown > BATCH:  # a loss or a metric
+        if not module and self.shown > BATCH:  # a loss or a metric
             return
         may_train = graph and (training or module in self._trains_in_eval_mode)
         if boundary and self._begins_batch(module, may_train, stack):
@@ -238,13 +246,13 @@ class Segmenter:
         segment.forwards += 1
         segment.tail = len(totals.gaps)
         if self._first_module is None:
-            self._first_module, segment.stack, segment.module = module or 0, stack, module
+            self._first_module, segment.stack, segment.module = module, stack, module
             self.shown = self.shown if self.shown > BATCH else BATCH
         if may_train:
             if not segment.train_mode:
                 segment.module = module
             segment.graphs = segment.train_mode = True
-        elif module is not None:
+        elif module:
             segment.graphs |= graph
             segment.inference = True
             segment.eval_mode |= not training
@@ -257,19 +265,19 @@ class Segmenter:
         ):
             totals.inputs, self._unsure_of_inputs = size, not graph
 
-    def _begins_batch(self, module: int | None, may_train: bool, stack: Stack) -> bool:
+    def _begins_batch(self, module: int, may_train: bool, stack: Stack) -> bool:
         segment = self.segment
         if self._over or segment.backwards or segment.optimizers:
             return True
         if self._source is not None:
             return False
         if self.shown < BACKWARD_PASS:
-            return (module or 0) == self._first_module or (may_train and module in self._inference)
+            return module == self._first_module or (may_train and module in self._inference)
         if not self._inference or segment.train_mode:
             return False
         return self._stood_apart(module) if may_train else self._changes_function(stack)
 
-    def _stood_apart(self, module: int | None) -> bool:
+    def _stood_apart(self, module: int) -> bool:
         """With no loader to tell: were the passes so far no part of the batch that `module` now trains on?
 
         Those that come before every update are part of the method: a teacher, or a policy that acts.
@@ -400,8 +408,8 @@ class Segmenter:
         self.segment.totals.more.count(*data)
 
     def _sample(self, sample: tuple[float, Stack], boundary: bool) -> None:
-        if self._phase == OTHER:
-            self.samples.append(sample)
+        self.samples = self.samples or []
+        self.samples.append(sample)
 
     def _instrumented(self, row: dict[str, Any], boundary: bool) -> None:
         self._dive_row = row

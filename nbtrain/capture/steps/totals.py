@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from operator import add
+from itertools import chain
+from operator import add, attrgetter, itemgetter
 from typing import Any
 
 from nbtrain.capture.events import OTHER
@@ -22,6 +23,11 @@ Update = tuple[int, float | None, float | None, list[float]]
 
 MAX_GROUPS = 32
 _MAX_UPDATES = 1024
+_COMBINED: dict[str, Any] = {
+    **dict.fromkeys(("peak", "eval_peak"), max),
+    **dict.fromkeys(("samples", "inputs", "loss", "functional_loss"), sum),
+    **dict.fromkeys(("end", "grad_norm", "epoch", "stage"), itemgetter(-1)),
+}
 
 
 def _largest(a: float | None, b: float | None) -> float | None:
@@ -133,6 +139,14 @@ class Totals:
             twin.more.add(self.rare, rows=rows)
         return twin
 
+    def add_device_time(self, phase: int, host_ms: float, ms: float | None) -> float:
+        """Call it before the host's time is added. Returns the span's length, by the host's clock if need be."""
+        if self.device is None and ms is not None:
+            self.device = self.host[:]
+        if self.device is not None:
+            self.device[phase] += host_ms if ms is None else ms
+        return host_ms if ms is None or ms != ms else ms
+
     def read_memory(self, reading: Reading) -> None:
         peak, self.end, reserved, retries = reading
         if self.peak is None or peak > self.peak:
@@ -178,6 +192,21 @@ class Totals:
         self.updates += later.updates
         if len(self.updates) > _MAX_UPDATES:
             self.fold_updates()
+
+    def add_steps(self, steps: list[Totals]) -> None:
+        """As `add` without `rows`, for each of them. The plain ones are added up in one go."""
+        plain = [step for step in steps if step.rare is None and step.device is None and step.retries is None]
+        for step in steps if len(plain) < len(steps) else ():
+            if not (step.rare is None and step.device is None and step.retries is None):
+                self.add(step, rows=False)
+        if plain:
+            whole = Totals(0.0)
+            whole.host = list(map(sum, zip(*map(attrgetter("host"), plain), strict=True)))
+            whole.updates = list(chain.from_iterable(map(attrgetter("updates"), plain)))
+            for name, combine in _COMBINED.items():
+                if known := [value for value in map(attrgetter(name), plain) if value is not None]:
+                    setattr(whole, name, combine(known))
+            self.add(whole, rows=False)
 
     def fold_updates(self) -> Means:
         means = self.more.updated

@@ -50,7 +50,7 @@ class ModuleDive(Dive[ModuleTimer]):
 
     def begin(self, window: SamplingWindow) -> ModuleTimer:
         timer = ModuleTimer(self, window, self._names)
-        self.patch(self._forward, "deep", True)
+        self.patch(self._forward, "passes_in", None)
         self._follow_backward(timer)
         self._follow_checkpoints(timer)
         if window.length == 1 and not self._user_profiler.has_profiler:

@@ -287,9 +287,8 @@ class GradientProbe(Probe):
     def _enter(self) -> tuple[int, Line] | None:
         if self.log.phase in (BACKWARD, DATA):
             return None
-        line = calling_line(4)
         self._clipping = True
-        return self.log.switch(OPTIMIZER, line), line
+        return self.log.enter(OPTIMIZER, calling_line(4))
 
     def _keep_norms(self, grads: Any) -> None:
         """Take the norms of those gradients that have none yet."""
