@@ -168,9 +168,8 @@ class Segmenter:
                         device_ms = totals.add_device_time(ended, ms, next(device_times))
                     totals.host[ended] += ms
                     if ended == OTHER:
-                        totals.gaps.append(
-                            (last_line, line, device_ms, ms, self.samples and self._sampled(time, device_ms))
-                        )
+                        stacks = None if self.samples is None else self._sampled(time, device_ms)
+                        totals.gaps.append((last_line, line, device_ms, ms, stacks))
                     elif spans is not None and ended != OVERHEAD:
                         spans.append((ended, began, ms, totals.device and device_ms))
                     ended, began = phase, time
