@@ -140,7 +140,7 @@ class Totals:
         return twin
 
     def add_device_time(self, phase: int, host_ms: float, ms: float | None) -> float:
-        """Call it before the host's time is added. Returns the span's length, by the host's clock if need be."""
+        """Call it before the host's time is added. Returns the span's length on the best clock it has."""
         if self.device is None and ms is not None:
             self.device = self.host[:]
         if self.device is not None:
