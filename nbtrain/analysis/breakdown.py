@@ -220,8 +220,11 @@ class Breakdown:
                 replace(item, outside_ms=item.ms, location=item.location or _unplaced(item.part, when))
                 for item in _grouped(places, places["when"] == when)
             ]
-            # With no step, nothing was set up.
-            self._book(items, Item(part if len(self._window) else "other", None, 1, ms, outside_ms=ms))
+            items.append(Item(part, None, 1, ms, outside_ms=ms))
+            if not len(self._window):
+                # With no step, nothing was set up.
+                items = [replace(item, part="other") if item.part == part else item for item in items]
+            self._book(items[:-1], items[-1])
 
 
 def item_rows(rank: RankRecord, breakdown: Breakdown) -> list[dict[str, Any]]:

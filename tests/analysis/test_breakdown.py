@@ -126,6 +126,11 @@ def test_a_wall_time_that_is_a_moment_old_hides_no_step():
 def test_a_run_with_no_steps_has_no_setup():
     assert parts(Record({}, [RankRecord(0, {"wall_ms": 41.0})])) == {"other": 41}
     assert parts(Record()) == {}
+    record = with_places(
+        Record({}, [RankRecord(0, {"wall_ms": 41.0})]), ("before", "setup", "pause", PLOT, 40)
+    )
+    assert located(record) == {("other", PLOT): (1, 40)}
+    assert PLOT in str(Run(record))
 
 
 def test_without_places_a_gap_never_holds_warmup():

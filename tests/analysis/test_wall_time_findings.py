@@ -34,6 +34,14 @@ def test_a_first_epoch_that_saves_after_every_batch():
     assert "66% of the wall time: 8.00 s in 50 saves, of 160 ms each" in finding.message
 
 
+def test_a_first_epoch_that_calls_a_slow_function_after_every_batch():
+    record = exact(phases={"other": 1 + 160.0 * (STEP < 50)})
+    with_places(record, *((step, "other", "code", PLOT, 160) for step in range(50)))
+    (finding,) = findings_of(record)
+    assert (finding.kind, finding.severity, finding.location) == ("slow_steps", "warning", PLOT)
+    assert finding.gain_ms == pytest.approx(40)
+
+
 def test_light_validation_and_saves_are_no_finding():
     assert kinds(exact(eval_ms=200, phases={"checkpoint": 100.0 * (STEP % 50 == 49)})) == []
 

@@ -96,6 +96,8 @@ def test_04_the_peak_falls_the_leak_is_found_and_fixed_and_the_traceback_lets_go
         "in_parts.peak_increase_bytes < at_once.peak_increase_bytes / 2",
         "found(leaking, 'memory_leak').evidence['bytes_per_step'] > held_out.nbytes / 2",
         "'memory_leak' not in kinds(fixed)",
+        "leaking.steps.samples.equals(fixed.steps.samples)",
+        "'per sample' not in repr(nbtrain.compare(leaking, fixed))",
         "too_large.status == 'failed' and 'One tensor alone' in found(too_large, 'memory_pressure').advice",
         "'traceback' not in set(nbtrain.holders().kind)",
     )

@@ -9,7 +9,7 @@ import numpy as np
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.costs import MIN_SHARE, Costs, SlowSteps
 from nbtrain.analysis.findings.phrases import name_places, name_some, name_steps
-from nbtrain.analysis.findings.shares import REPEATS, largest_costs, period_of
+from nbtrain.analysis.findings.shares import MIN_STEPS, REPEATS, largest_costs, period_of
 from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Window, median, zero_filled
 from nbtrain.record.state import Meta
@@ -64,8 +64,10 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
     steps, typical = window["step"][rows].tolist(), median(window.usual(window.train_ms)[rows])
     places = breakdown.places_in(worst.lost > 0) if worst.cause == "other" else []
     places = [place for place in places if place.ms >= 0.15 * ms]
-    advice = reading.advice
+    advice, severity = reading.advice, reading.severity
     if places:
+        if reading.cause == "other" and len(steps) >= MIN_STEPS and places[0].ms >= 0.8 * ms:
+            severity = "warning"
         look = f"Look at `{places[0].code}`. " if places[0].code else ""
         advice = look + (advice if reading.cause == "periodic" else "Do it less often, or after training.")
     if others:
@@ -74,7 +76,7 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
     took = format_ms(float(window.train_ms[rows].mean()))
     return Finding(
         "slow_steps",
-        reading.severity,
+        severity,
         f"{format_count(len(steps), 'step')} took {took}{' each' * (len(steps) > 1)} ({name_steps(steps)}); "
         f"a typical step takes {format_ms(typical)}. Slow steps lose {breakdown.share(ms):.0%} of "
         f"{breakdown.base} {_where(worst.cause)}{name_places(breakdown, places, ms)}.",

@@ -20,7 +20,7 @@ _MINOR_OTHER = 0.10
 def breakdown(subject: Subject) -> Section | None:
     account = subject.breakdown
     # Without steps, a single part would only repeat the wall time.
-    if not account.wall_ms or (not subject.summary.steps and len(account.items) < 2):
+    if not account.wall_ms or (not subject.summary.steps and len(account.parts) < 2):
         return None
     parts = [
         Part(
@@ -55,7 +55,8 @@ def other_time(subject: Subject) -> Section | None:
     rows = [_cells(account, item) for item in places]
     if (rest := whole - sum(item.ms for item in places)) >= 0.005 * whole:
         rows.append(["elsewhere", "", format_ms(rest), format_share(rest, account.wall_ms)])
-    hint = f"{format_ms(whole)}, {format_share(whole, account.wall_ms)} of the wall time, is between phases"
+    outside = "between phases" if subject.summary.steps else "outside any model"
+    hint = f"{format_ms(whole)}, {format_share(whole, account.wall_ms)} of the wall time, is {outside}"
     minor = account.share(whole) < _MINOR_OTHER
     return Section("Other time", [Grid(_COLUMNS, rows)], joined(subject.which, hint), minor, minor)
 
