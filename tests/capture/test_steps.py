@@ -497,3 +497,14 @@ def test_with_no_loader_the_samples_are_those_of_the_pass_that_trains():
             with torch.no_grad():
                 model(torch.ones(50, 4))
     assert column(run, "samples") == [3] * 4
+
+
+def test_a_held_out_batch_that_builds_a_graph_is_not_counted_as_samples():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with quiet() as run:
+        for size in (3, 3, 3, 2):
+            model(torch.ones(size, 4)).sum().backward()
+            optimizer.step()
+            model(torch.ones(50, 4))
+    assert column(run, "samples") == [3, 3, 3, 2]

@@ -97,6 +97,7 @@ def everything_from(run, folder):
     texts = {
         name: value.to_csv() if hasattr(value, "to_csv") else repr(value) for name, value in texts.items()
     }
+    texts |= {"summary": repr(run.summary()), "listing": nbtrain.runs(folder / "copy").to_csv()}
     texts |= {"text": f"{run} {run!r}", "pickle": pickle.dumps(run).decode("latin-1")}
     texts["html"] = " ".join(unpacked(run.to_html(folder / "report.html").read_text(encoding="utf-8")))
     for path in filter(Path.is_file, folder.rglob("*")):

@@ -115,6 +115,9 @@ class Segmenter:
         self._last_inference: dict[int, int] = {}  # module: the count of updates when it last ran so
         self._trains_in_eval_mode: set[int] = set()
         self._unsure_of_inputs = False
+        # With no loader: the size of the last batch that was trained on, and of a pass that only measured.
+        self._trained_inputs: float | None = None
+        self._held_out_inputs: float | None = None
         self._save: tuple[Stack, float] = ((), 0.0)
         # About the open segment alone.
         self._over = True  # whatever comes next begins a batch
@@ -263,6 +266,8 @@ class Segmenter:
             and (totals.inputs is None or (graph and self._unsure_of_inputs))
         ):
             totals.inputs, self._unsure_of_inputs = size, not graph
+        elif size is not None and graph and module == segment.module and size != totals.inputs:
+            self._correct_inputs(size)
 
     def _begins_batch(self, module: int, may_train: bool, stack: Stack) -> bool:
         segment = self.segment
@@ -275,6 +280,14 @@ class Segmenter:
         if not self._inference or segment.train_mode:
             return False
         return self._stood_apart(module) if may_train else self._changes_function(stack)
+
+    def _correct_inputs(self, size: int) -> None:
+        """The model runs again before backward. Its first pass may have scored the last update."""
+        totals = self.segment.totals
+        if totals.inputs is not None and (
+            size == self._trained_inputs or totals.inputs == self._held_out_inputs
+        ):
+            self._held_out_inputs, totals.inputs = totals.inputs, size
 
     def _stood_apart(self, module: int) -> bool:
         """With no loader to tell: were the passes so far no part of the batch that `module` now trains on?
@@ -315,6 +328,7 @@ class Segmenter:
         if fresh_graph is not None:
             segment.fresh_graph = fresh_graph
         segment.backwards += 1
+        self._trained_inputs = segment.totals.inputs
         if self.shown < BACKWARD_PASS:
             self.shown = BACKWARD_PASS
 
