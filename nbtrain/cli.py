@@ -146,8 +146,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _end_watch_list(words: list[str]) -> list[str]:
+    """argparse would take the script for one more name after `--watch`."""
+    script = next((at for at, word in enumerate(words) if at and word.endswith(".py")), 0)
+    last_flag = next((word for word in reversed(words[:script]) if word.startswith("-")), None)
+    return [*words[:script], "--", *words[script:]] if last_flag == "--watch" else words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(argv)
+    flags = _parser().parse_args(_end_watch_list(list(sys.argv[1:] if argv is None else argv)))
     try:
         return int(flags.command(flags))
     except NbtrainError as error:

@@ -48,6 +48,8 @@ class Options:
     lines: bool = False
     ops: bool = False
     find_syncs: bool = False
+    total: int | None = None
+    watch: tuple[str, ...] | None = None
 
 
 def _identity(error: BaseException) -> object:
@@ -62,6 +64,7 @@ class Recorder:
     def __init__(self, rank: RankRecord, options: Options) -> None:
         self.rank = rank
         self.options = options
+        self.config: dict[str, Any] = {}  # the run's hyperparameters, which a probe may add to
         self.log = EventLog()
         self.tracker = DeviceTracker(rank, self.log, options.device, options.memory, options.sync)
         self.reader = devices.new_reader()

@@ -14,6 +14,8 @@ from IPython.core.error import UsageError
 _Magic = TypeVar("_Magic", bound=Callable[..., Any])
 
 _WORD = re.compile(r"""\s*((?:[^\s"']|"[^"]*"|'[^']*')+)""")
+# A name that cannot begin a statement, given what follows it.
+_LISTED_NAME = re.compile(r"\s*[\w.,]+(?=\s*$|\s+(?:#|--|-o\b|(?!(?:if|in|is|and|or|not)\b)[^\W\d]))")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _HELP_WITHOUT_A_BODY = re.compile(
     r"(get_ipython\(\)\.run_cell_magic\('(\w+)', '(?:.* )?(?:-h|--help)\s*', )''\)\s*"
@@ -76,15 +78,22 @@ class Flags(argparse.ArgumentParser):
         takes_value = {
             name for action in self._actions if action.nargs != 0 for name in action.option_strings
         }
+        takes_list = {
+            name for action in self._actions if action.nargs == "+" for name in action.option_strings
+        }
         words: list[str] = []
-        at, is_value = 0, False
+        at, is_value, flag = 0, False, ""
         while (match := _WORD.match(line, at)) and (is_value or re.match(r"--|-[A-Za-z]", match[1])):
             at = match.end()
             if match[1] == "--" and not is_value:
                 break
             # Not shlex, which would eat the backslashes of a Windows path.
             words.append(_QUOTED.sub(lambda quoted: quoted[1] or quoted[2] or "", match[1]))
-            is_value = not is_value and match[1] in takes_value
+            if not is_value:
+                flag, is_value = match[1], match[1] in takes_value
+            else:
+                name = _LISTED_NAME.match(line, at) if flag in takes_list else None
+                is_value = name is not None and not keyword.iskeyword(name[0].strip())
         return self.parse_words(words), line[at:].strip()
 
     def check_folders(self, flags: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import keyword
 from typing import Any
 
 _SWITCHES = {
@@ -18,7 +19,7 @@ _OFF_SWITCHES = {
     "grad_norms": "do not record gradient norms",
     "memory": "do not measure memory",
 }
-_NAMES = {"name", "device", "save", "tensorboard", "first_step", *_SWITCHES, *_OFF_SWITCHES}
+_NAMES = {"name", "device", "save", "tensorboard", "first_step", "total", "watch", *_SWITCHES, *_OFF_SWITCHES}
 _WORDS = {"true": True, "on": True, "false": False, "off": False}
 
 
@@ -28,6 +29,19 @@ def _choice(text: str) -> bool | str:
 
 def _device(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
+
+
+def is_variable(text: str) -> bool:
+    """A name such as `val_loss` or `meter.avg`."""
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in text.split("."))
+
+
+class _AddNames(argparse.Action):
+    """Takes names with spaces or commas between them."""
+
+    def __call__(self, parser: Any, flags: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        names = [name for word in words for name in word.split(",") if name]
+        setattr(flags, self.dest, [*getattr(flags, self.dest, ()), *names])
 
 
 def add_profile_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +54,9 @@ def add_profile_flags(parser: argparse.ArgumentParser) -> None:
     add("--save", metavar="DIR", help="write the run into a numbered subfolder while it goes")
     add("--tensorboard", metavar="DIR", help="write TensorBoard events while it goes")
     add("--first-step", type=int, metavar="N", help="the number of the first step")
+    add("--total", type=int, metavar="N", help="the steps to expect; by default, read from the loops")
+    add("--watch", nargs="+", action=_AddNames, metavar="NAME", help="record these variables as they change")
+    add("--no-watch", dest="watch", action="store_const", const=(), help="do not record printed floats")
     add("--memory", type=_choice, metavar="MODE", help="on, off, or exact for tensor bytes on the CPU")
     for name, text in _SWITCHES.items():
         add(f"--{name.replace('_', '-')}", action="store_true", help=text)

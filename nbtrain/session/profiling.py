@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -28,6 +28,7 @@ from nbtrain.record.model import RankRecord, Record
 from nbtrain.record.state import ErrorInfo, Meta
 from nbtrain.session import destinations
 from nbtrain.session.failure import describe_failure, status_after
+from nbtrain.session.flags import is_variable
 from nbtrain.session.interrupts import REPORT_LIMIT_S, SHUTDOWN_LIMIT_S, interrupts_postponed
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.session.termination import before_sigterm
@@ -45,8 +46,23 @@ def _check(name: str | None, options: Options) -> None:
         raise ArgumentError('memory="exact" and ops=True both need torch.profiler; use one at a time')
     if not isinstance(options.first_step, int) or options.first_step < 0:
         raise ArgumentError(f"first_step={options.first_step!r}, but steps count from 0; pass a whole number")
+    if options.total is not None and (type(options.total) is not int or options.total < 1):
+        raise ArgumentError(f"total={options.total!r}, but it counts steps; pass a whole number from 1 up")
     if options.device is not None:
         devices.resolve(options.device)
+
+
+def _as_names(watch: Any) -> tuple[str, ...] | None:
+    if watch is None:
+        return None
+    names = tuple(watch) if isinstance(watch, list | tuple | set | frozenset) else (watch,)
+    for name in names:
+        if not (isinstance(name, str) and is_variable(name)):
+            raise ArgumentError(
+                f"watch has {name!r:.60}, which is not the name of a variable; pass names in quotes, as in "
+                'watch=["val_loss"], or watch=() for none'
+            )
+    return names
 
 
 def _as_config(config: Any) -> dict[str, Any]:
@@ -73,6 +89,8 @@ class profile:
     tensorboard  a folder for TensorBoard events, written while the run goes
     config       hyperparameters, for the report and for `compare`
     first_step   the number of the first step, for a resumed run
+    total        the steps to expect; by default, read from your loops or your framework
+    watch        variables to record when they change; by default, the floats that your loops print
     grad_norms   record gradient norms
     memory       True, False, or "exact" to count tensor bytes on the CPU
     modules, lines, ops, find_syncs
@@ -91,6 +109,8 @@ class profile:
         tensorboard: PathLike | None = None,
         config: Any = None,
         first_step: int = 0,
+        total: int | None = None,
+        watch: str | Iterable[str] | None = None,
         grad_norms: bool = True,
         memory: MemoryOption = True,
         modules: bool = False,
@@ -99,6 +119,7 @@ class profile:
         find_syncs: bool = False,
     ) -> None:
         self._options = Options(device, sync, first_step, grad_norms, memory, modules, lines, ops, find_syncs)
+        self._options = dataclasses.replace(self._options, total=total, watch=_as_names(watch))
         _check(name, self._options)
         check_live(live)
         self._name, self._live, self._report = name, live, report
@@ -111,13 +132,14 @@ class profile:
         options = {
             **dataclasses.asdict(self._options),
             "device": self._options.device and str(self._options.device),
+            "watch": None if self._options.watch is None else list(self._options.watch),
         }
         meta = Meta(
             name=self._name,
             created=time.time(),
             world_size=ranks.world_size(),
             options=options,
-            config=self._config,
+            config=dict(self._config),
             environment=environment(),
         )
         session = _Session(meta, self._options)
@@ -140,8 +162,11 @@ class _Session:
 
     def __init__(self, meta: Meta, options: Options) -> None:
         self._rank = RankRecord(ranks.rank(), {"status": "running"})
+        if options.total is not None:
+            self._rank.state["total_steps"] = options.total
         self._record = Record(meta, [self._rank])
         self._recorder = Recorder(self._rank, options)
+        self._recorder.config = meta["config"]
         self.run = Run(self._record)
         self._parts = contextlib.ExitStack()
         self._view: View | None = None

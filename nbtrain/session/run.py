@@ -127,6 +127,12 @@ class Run:
         return self._record.peak_bytes
 
     @property
+    def total_steps(self) -> int | None:
+        """The steps that the loop is expected to take, or None; of the longest rank, if there are several."""
+        totals = (rank.state.get("total_steps") for rank in self._record.ranks)
+        return max((total for total in totals if total is not None), default=None)
+
+    @property
     def path(self) -> Path | None:
         """The folder that the run is saved in, if any."""
         return self._record.path

@@ -75,3 +75,21 @@ def test_the_number_of_ranks_may_stand_anywhere(line):
 def test_an_ambiguous_ranks_line_is_refused(line, message):
     with pytest.raises(UsageError, match=message):
         ranks._parse(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "names", "code"),
+    [
+        ("--watch a b,c meter.avg", ["a", "b", "c", "meter.avg"], ""),
+        ("--watch a b --total 5 --watch c # note", ["a", "b", "c"], "# note"),
+        ("--watch a b train(model)", ["a", "b"], "train(model)"),
+        ("--watch a loss = train()", ["a"], "loss = train()"),
+        ("--watch a b for x in xs: fit(x)", ["a", "b"], "for x in xs: fit(x)"),
+        ("--no-watch fit()", (), "fit()"),
+    ],
+)
+def test_watch_takes_several_names_and_leaves_the_code(line, names, code):
+    from nbtrain.notebook.gputime import _parser
+
+    flags, rest = _parser().split(line)
+    assert (flags.watch, rest) == (names, code)

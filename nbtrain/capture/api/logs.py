@@ -45,7 +45,7 @@ def _checked(name: Any, value: Any) -> float | Tensor | None:
     raise ArgumentTypeError(f"cannot log {name!r}: {value!r:.60} is not a number{advice}")
 
 
-def _log(recorder: Recorder, name: str, value: float | Tensor | None) -> None:
+def log_value(recorder: Recorder, name: str, value: float | Tensor | None) -> None:
     if value is None:
         recorder.rank.note(f"{name!r} was logged inside a torch.func transform, where it cannot be read.")
     elif not isinstance(value, Tensor):
@@ -58,7 +58,7 @@ def _log(recorder: Recorder, name: str, value: float | Tensor | None) -> None:
     else:
         # Only the training thread may use the device, and the tensor must keep its value until then.
         kept = value.detach().clone()
-        recorder.post(lambda: _log(recorder, name, kept))
+        recorder.post(lambda: log_value(recorder, name, kept))
 
 
 @uncompiled
@@ -81,7 +81,7 @@ def log(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         checked = [(name, _checked(name, value)) for name, value in named.items()]
         for recorder in active.recorders:
             for name, value in checked:
-                _log(recorder, name, value)
+                log_value(recorder, name, value)
             if recorder.log.thread == get_ident():
                 recorder.idle()
     finally:

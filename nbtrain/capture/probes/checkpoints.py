@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
 from nbtrain.capture.events import CHECKPOINT, OTHER, Kind
-from nbtrain.capture.probes.base import Probe
-from nbtrain.capture.recorder import Recorder
+from nbtrain.capture.probes.libraries import LibraryProbe
 from nbtrain.capture.source_lines import calling_line, calling_stack
 from nbtrain.devices import torch_compat
 
@@ -22,27 +20,17 @@ _WRITERS = {
 }
 
 
-class CheckpointProbe(Probe):
+class CheckpointProbe(LibraryProbe):
     title = "Timing of checkpoints"
     phase = CHECKPOINT
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
-        self._unpatched = dict(_WRITERS)
 
     def install(self) -> None:
         self.wrap(torch, "save", self._begin)
         if self.optional(torch_compat.SAVE, "A torch.save that was imported by name is not seen"):
             self.wrap(*torch_compat.SAVE.locate(), self._begin)
-        self._patch_imported()
-        self.recorder.on_tick.append(self.guarded(self._patch_imported))
-
-    def _patch_imported(self) -> None:
-        for name in [name for name in self._unpatched if name in sys.modules]:
-            module = sys.modules[name]
-            for function in self._unpatched.pop(name):
-                if hasattr(module, function):
-                    self.wrap(module, function, self._begin)
+        for module, functions in _WRITERS.items():
+            for function in functions:
+                self.wrap_imported(module, function, self._begin)
 
     def _begin(self, saved: Any = None, *args: Any, **kwargs: Any) -> Any:
         # Pickling a tensor saves its storage.

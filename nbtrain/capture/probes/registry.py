@@ -24,6 +24,8 @@ from nbtrain.capture.probes.gc_and_compile import PauseProbe
 from nbtrain.capture.probes.grad_scaler import ScalerProbe
 from nbtrain.capture.probes.gradients.monitor import GradientProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
+from nbtrain.capture.probes.trackers import TrackerProbe
+from nbtrain.capture.probes.watch import PrintProbe, WatchProbe
 from nbtrain.capture.recorder import Recorder
 
 # A probe may use those before it, through `recorder.probes`.
@@ -38,6 +40,9 @@ PROBES: list[type[Probe]] = [
     ScalerProbe,
     CopyProbe,
     CheckpointProbe,
+    TrackerProbe,
+    PrintProbe,
+    WatchProbe,
     PauseProbe,
     CollectiveProbe,
     ReplicaProbe,

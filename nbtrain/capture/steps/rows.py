@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from nbtrain.capture.events import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTH
 from nbtrain.capture.source_lines import NOWHERE, Line, Stack
 from nbtrain.capture.steps.naming import Namer
 from nbtrain.capture.steps.places import Places
+from nbtrain.capture.steps.reported import Duplicates
 from nbtrain.capture.steps.totals import Rare, Totals
 from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import MAX_LOGGED_COLUMNS, OVERRIDABLE, PHASE_COLUMNS, PHASES, TABLES
@@ -52,6 +53,7 @@ class StepRows:
         self._total_ms = 0.0
         self._names: set[str] = set()
         self._spans_left = MAX_SPANS
+        self._duplicates = Duplicates()
 
     @property
     def count(self) -> int:
@@ -64,6 +66,7 @@ class StepRows:
         twin._places = Places(twin.rank, twin.namer)
         twin._unmeasured, twin._counted = set(self._unmeasured), dict(self._counted)
         twin._before, twin._names = Totals(self.started), set()
+        twin._duplicates = self._duplicates.fork()
         return twin
 
     def discard(self) -> None:
@@ -138,14 +141,14 @@ class StepRows:
         )
         if rare is not _NOTHING_RARE:
             rare.logs += rare.peaks.items()
-            self._write_values(step)
+            self._write_values(step, (loss, grad_norm, rate))
         self.rank.tables["steps"].append(row)
         self.next_step = number + 1
         self._total_ms += host[0] if main is _UNTIMED else main[0]
 
-    def write_logs(self, logs: Iterable[tuple[str, float]], step: int) -> None:
+    def write_logs(self, logs: Sequence[tuple[str, float]], step: int, captured: Sequence[Any] = ()) -> None:
         append, names = self.rank["metrics"].append, self._names
-        for name, value in logs:
+        for name, value in self._duplicates.remove(logs, captured) if logs else ():
             append((step, name, value))
             if len(names) <= MAX_LOGGED_COLUMNS:
                 names.add(name)
@@ -207,9 +210,9 @@ class StepRows:
     def _write_before(self, ms: float) -> None:
         self._places.book_outside(self._before, self.first_step, "before", ms)
 
-    def _write_values(self, totals: Totals) -> None:
+    def _write_values(self, totals: Totals, captured: Sequence[Any] = ()) -> None:
         if (rare := totals.rare) is not None:
-            self.write_logs(rare.logs, self.next_step)
+            self.write_logs(rare.logs, self.next_step, captured)
             for table, columns in rare.rows:
                 self.rank[table].add(step=self.next_step, **columns)
             rare.logs, rare.rows = [], []
