@@ -63,6 +63,30 @@ def test_slow_code_beside_a_quick_copy_is_not_blamed_on_the_copy(gpu):
     assert "copy" not in other_heavy(run).message
 
 
+def test_a_copy_that_comes_before_the_next_fetch_is_seen(gpu, big):
+    def one_ahead(loader):  # as Accelerate's loader goes
+        batches = iter(loader)
+        current = next(batches)
+        for _ in range(19):
+            ready, current = upload(current), next(batches)
+            yield ready
+
+    step = trainer(Planted(lambda: gpu.busy(2)), "cuda")
+    with quietly() as run:
+        for x in one_ahead(DataLoader(range(20), collate_fn=lambda _: big)):
+            step(x[:2])
+    assert "at `return x.cuda()`" in other_heavy(run).message
+
+
+def test_a_copy_on_a_prefetchers_stream_is_left_out(gpu):
+    def prefetch(x):
+        with torch.cuda.stream(side):
+            return x.to("cuda", non_blocking=True)
+
+    side = torch.cuda.Stream()
+    assert "copies" not in state(train(gpu, torch.ones(62_500, 4).pin_memory(), prefetch))
+
+
 def test_a_cast_on_the_host_is_no_copy(gpu):
     assert "copies" not in state(train(gpu, torch.ones(62_500, 4), lambda x: x.to(torch.float64)[:2].float()))
 

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from nbtrain import selftest
+from nbtrain.selftest import workloads
 from tests.contract.rigs import Planted, Slow, quietly, state, trainer
 
 MIB = 1 << 20
@@ -80,3 +82,10 @@ def test_gradient_norms_are_right_and_take_a_small_share_of_the_time(apple_gpu, 
     assert len(norms) > 5
     assert norms == pytest.approx([norm] * len(norms), rel=1e-5)
     assert measured.wall_ms < 1.03 * plain.wall_ms
+
+
+def test_the_quick_selftest_passes(apple_gpu, capsys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workloads.Workloads, "busy", lambda self, ms: apple_gpu.kernel(ms))
+        assert selftest.main("mps") == 0, capsys.readouterr().out
+    assert "5 passed, 0 failed, 2 not applicable" in capsys.readouterr().out

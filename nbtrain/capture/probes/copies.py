@@ -19,11 +19,12 @@ from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.recorder import FETCHED, Recorder
 from nbtrain.capture.source_lines import Line, code_of, describe, is_plumbing
 from nbtrain.devices.base import Timeline
+from nbtrain.devices.torch_compat import uncompiled
 from nbtrain.record.state import CopyInfo
 
 MIN_BYTES = 1 << 16
-# Calls to listen to in one gap. Past these, the gap is mostly Python, which listening would slow.
-MAX_CALLS = 2000
+# Calls and returns to listen to in one gap. Past these, it is mostly Python, which listening would slow.
+MAX_CALLS = 20_000
 MAX_LINES = 8
 _FIRST_SAMPLES = range(4, 8)
 _METHODS = ("to", "cuda")
@@ -48,7 +49,7 @@ class _LineTotals:
 
 
 class CopyProbe(Probe):
-    """Listens with `sys.setprofile` from a batch's arrival until the model runs.
+    """Listens with `sys.setprofile` between an update and the next forward pass, but not to the loader.
 
     Patching `Tensor.to` would be simpler, but tensor subclasses such as torchvision's know it by identity.
     """
@@ -57,77 +58,90 @@ class CopyProbe(Probe):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self._batches = self._calls_left = 0
-        self._sampled: list[int] = []
+        self._batches = self._batch = self._calls_left = 0
+        self._sampled: set[int] = set()
+        self._stream: torch.cuda.Stream | None = None
         self._in_gap = False
         self._open: _Copy | None = None
         self._unread: deque[_Copy] = deque()
         self._lines: dict[Line, _LineTotals] = {}
-        self._listener = self.guarded(self._hear)
+        self._guarded_before, self._guarded_after = self.guarded(self._before), self.guarded(self._after)
+        self._guarded_stop = self.guarded(self._stop)
         self._wrappers: set[Any] = set()
 
     def install(self) -> None:
         recorder = self.recorder
-        recorder.probes[FetchProbe].on_batch.append(self._arrive)
+        recorder.probes[FetchProbe].on_batch.append(self._after_fetch)
         recorder.probes[UpdateProbe].on_end.append(self._after_update)
         recorder.on_stop.append(self._stop)
         recorder.on_totals.append(self.guarded(self._publish))
         self.undo(self._stop)
 
-    def _after_update(self, optimizer: Any, index: int) -> None:
-        if not (index or self.recorder.ran & FETCHED):  # with no DataLoader, the next batch is made now
-            self._arrive()
+    def _after_fetch(self, *_: Any) -> None:
+        self._batches += 1
+        self._listen(self._batches)
 
-    def _arrive(self, *_: Any) -> None:
-        if self.recorder.tracker.marks is None:
-            return
-        count = self._batches = self._batches + 1
-        if (count in _FIRST_SAMPLES or (count > 4 and count.bit_count() == 1)) and sys.getprofile() is None:
-            self._sampled.append(count)
-            self._calls_left, self._in_gap = MAX_CALLS, False
+    def _after_update(self, optimizer: Any, index: int) -> None:
+        """Accelerate copies a batch before it fetches the next, and a loop with no loader fetches none."""
+        if not index:
+            fetches = bool(self.recorder.ran & FETCHED)
+            self._batches += not fetches
+            self._listen(self._batches + fetches)
+
+    def _listen(self, batch: int) -> None:
+        sampled = batch in _FIRST_SAMPLES or (batch > 4 and batch.bit_count() == 1)
+        if sampled and self.recorder.tracker.marks is not None and sys.getprofile() in (None, self._hear):
+            self._batch, self._calls_left, self._in_gap = batch, MAX_CALLS, False
+            self._sampled.add(batch)
+            self._stream = self._current_stream()
             # Where a library has put a Python function in the method's place.
-            self._wrappers = {getattr(getattr(Tensor, name), "__code__", None) for name in _METHODS}
-            sys.setprofile(self._listener)
+            self._wrappers = {getattr(getattr(Tensor, name), "__code__", None) for name in _METHODS} - {None}
+            sys.setprofile(self._hear)
 
     def _stop(self) -> None:
-        if sys.getprofile() is self._listener:
+        if sys.getprofile() == self._hear:
             sys.setprofile(None)
         if self._open is not None:
             self._open.timeline.release(self._open.start)
             self._open = None
 
+    @uncompiled
     def _hear(self, frame: FrameType, event: str, called: Any) -> None:
+        # Every call and return comes by here, so only a copy costs a further call.
         phase = self.log.phase
-        if event == "c_call" or event == "call":
-            self._calls_left -= 1
+        self._calls_left -= 1
         if self._calls_left < 0 or phase in (FORWARD, BACKWARD) or (phase == DATA and self._in_gap):
-            return self._stop()
-        if phase != OTHER:
-            return None
-        self._in_gap = True
-        code = frame.f_code
-        if code in self._wrappers and event == "call":
-            self._before(frame.f_locals[code.co_varnames[0]], frame.f_back)
-        elif code in self._wrappers and event == "return":
-            self._after()
-        elif getattr(called, "__name__", "") in _METHODS and self._wrappers == {None}:
-            if event == "c_call":
-                self._before(getattr(called, "__self__", None), frame)
-            elif event != "return":
-                self._after()
-        return None
+            self._guarded_stop()
+        elif phase == OTHER:
+            self._in_gap = True
+            if self._wrappers:
+                if frame.f_code in self._wrappers and event == "call":
+                    self._guarded_before(frame.f_locals.get(frame.f_code.co_varnames[0]), frame.f_back)
+                elif frame.f_code in self._wrappers and event == "return":
+                    self._guarded_after()
+            elif event[:2] == "c_" and called.__name__ in _METHODS:
+                if event == "c_call":
+                    self._guarded_before(called.__self__, frame)
+                else:
+                    self._guarded_after()
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.recorder.tracker.device.torch_device)
 
     def _before(self, tensor: Any, frame: FrameType | None) -> None:
         timeline = self.recorder.tracker.timeline
-        if self._open is not None or timeline is None or frame is None:
+        if self._open is not None or timeline is None or frame is None or not isinstance(tensor, Tensor):
             return
-        if type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes >= MIN_BYTES:
-            while frame.f_back is not None and is_plumbing(frame.f_code.co_filename):
-                frame = frame.f_back
-            line = frame.f_code.co_filename, frame.f_lineno
-            facts = tensor.nbytes, tensor.is_pinned(), self._allocations()
-            if (start := timeline.mark()) is not None:
-                self._open = _Copy(self._batches, line, *facts, timeline, start)
+        if not (tensor.is_cpu and tensor.layout is torch.strided) or tensor.nbytes < MIN_BYTES:
+            return
+        if self._current_stream() != self._stream:  # training does not wait for a prefetcher's stream
+            return
+        while frame.f_back is not None and is_plumbing(frame.f_code.co_filename):
+            frame = frame.f_back
+        line = frame.f_code.co_filename, frame.f_lineno
+        facts = tensor.nbytes, tensor.is_pinned(), self._allocations()
+        if (start := timeline.mark()) is not None:
+            self._open = _Copy(self._batch, line, *facts, timeline, start)
 
     def _after(self) -> None:
         copy, self._open = self._open, None
