@@ -21,7 +21,8 @@ MemoryOption = bool | Literal["exact"]
 MAX_MARKS = 8192
 _NO_PHASES = (
     "Apple's GPU runs behind the host and has no timers that are safe to use, so steps are not split into "
-    "phases, and regions and deep dives show the host's time. Pass sync=True (--sync) to measure them."
+    "phases, and every time is the host's. A step's time is true if it reads a value, as by loss.item(). "
+    "Pass sync=True (--sync) to measure the GPU."
 )
 
 

@@ -14,7 +14,7 @@ import psutil
 
 from nbtrain.devices import clock
 from nbtrain.devices.base import Device
-from nbtrain.devices.nvml import CardSensors
+from nbtrain.devices.nvml import GpuSensors
 from nbtrain.record.model import RankRecord
 
 FIRST_INTERVAL_S = 0.5
@@ -77,7 +77,7 @@ class SystemMonitor:
                     if sensors:
                         sensors.close()
                     uuid = self._uuid
-                    sensors = CardSensors(uuid) if uuid else None
+                    sensors = GpuSensors(uuid) if uuid else None
                 gpu = sensors.read() if sensors else {}
                 self._rank["system"].add(time_s=clock.now() - self.started, **load.read(), **gpu)
         except Exception as error:

@@ -76,7 +76,7 @@ class Reader(Protocol):
 
 
 class Device(Protocol):
-    """The CPU, one CUDA card, or MPS. Making one never starts CUDA."""
+    """The CPU, one CUDA GPU, or MPS. Making one never starts CUDA."""
 
     torch_device: torch.device
 
@@ -87,7 +87,7 @@ class Device(Protocol):
         """For `sync=True`: as `synchronize`, but it leaves out the collectives that run beside the work."""
 
     def timeline(self) -> Timeline | None:
-        """None where the host's clock is the only one, and on a card that has not been used yet."""
+        """None where the host's clock is the only one, and on a GPU that has not been used yet."""
 
     def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
         """Start a watch. `exact` counts tensor bytes on the CPU, and changes nothing elsewhere."""

@@ -1,33 +1,33 @@
-"""A CUDA card as a device."""
+"""A CUDA GPU as a device."""
 
 from __future__ import annotations
 
 import torch
 
 from nbtrain.devices import torch_compat
+from nbtrain.devices.allocator import watch_allocator
 from nbtrain.devices.base import MemoryWatch
-from nbtrain.devices.cuda_allocator import watch_allocator
 from nbtrain.devices.machine import host_name, usable_cores
 from nbtrain.record.state import DeviceInfo
 
 
-def card_in_use(index: int) -> bool:
-    """Whether the process has a context on the card. Waiting on any other would create one."""
+def gpu_in_use(index: int) -> bool:
+    """Whether the process has a context on the GPU. Waiting on any other would create one."""
     if not torch.cuda.is_initialized():
         return False
     has_context = torch_compat.HAS_CONTEXT.get_or(None)
     return bool(has_context(index) if has_context else torch.cuda.memory_reserved(index))
 
 
-def cards_in_use() -> list[int]:
+def gpus_in_use() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
-    return [index for index in range(torch.cuda.device_count()) if card_in_use(index)]
+    return [index for index in range(torch.cuda.device_count()) if gpu_in_use(index)]
 
 
 def cuda_started() -> bool:
-    """Whether the process has used a card. Asking for a card's name does not count."""
-    return torch.cuda.is_initialized() and any(map(card_in_use, range(torch.cuda.device_count())))
+    """Whether the process has used a GPU. Asking for a GPU's name does not count."""
+    return torch.cuda.is_initialized() and any(map(gpu_in_use, range(torch.cuda.device_count())))
 
 
 def capturing() -> bool:
@@ -62,7 +62,7 @@ class CurrentStreams:
 
 
 class CudaTimeline:
-    """Pooled timing events on one card. An event stays bound to the card that it was first recorded on."""
+    """Pooled timing events on one GPU. An event stays bound to the GPU that it was first recorded on."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -115,7 +115,7 @@ class JoinedTimeline(CudaTimeline):
 
 
 class Cuda:
-    """One card, timed by events and measured by torch's allocator."""
+    """One GPU, timed by events and measured by torch's allocator."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -123,19 +123,19 @@ class Cuda:
         self._timeline = CudaTimeline(index)
 
     def synchronize(self) -> None:
-        if card_in_use(self.index) and not capturing():
+        if gpu_in_use(self.index) and not capturing():
             torch.cuda.synchronize(self.index)
 
     def finish_phase(self) -> None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             self.synchronize()
-        elif card_in_use(self.index) and not capturing():
+        elif gpu_in_use(self.index) and not capturing():
             # Not the whole GPU: collectives run on a stream of their own, and would count in this phase.
             torch.cuda.current_stream(self.index).record_event().synchronize()
 
     def timeline(self) -> CudaTimeline | None:
         # Recording an event would create a context.
-        return self._timeline if card_in_use(self.index) else None
+        return self._timeline if gpu_in_use(self.index) else None
 
     def watch_memory(self, *, exact: bool = False) -> MemoryWatch:
         return watch_allocator(self.index)
@@ -144,10 +144,10 @@ class Cuda:
         """Before CUDA has started, only what is known without it."""
         info = DeviceInfo(id=str(self.torch_device), host=host_name(), cores=usable_cores())
         if torch.cuda.is_initialized():
-            card = torch.cuda.get_device_properties(self.index)
-            info["name"] = card.name
-            info["capability"] = [card.major, card.minor]
-            info["total_bytes"] = card.total_memory
-            if uuid := getattr(card, "uuid", None):
+            gpu = torch.cuda.get_device_properties(self.index)
+            info["name"] = gpu.name
+            info["capability"] = [gpu.major, gpu.minor]
+            info["total_bytes"] = gpu.total_memory
+            if uuid := getattr(gpu, "uuid", None):
                 info["uuid"] = str(uuid)
         return info

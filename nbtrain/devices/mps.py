@@ -6,8 +6,8 @@ import functools
 
 import torch
 
+from nbtrain.devices.allocator import watch_allocator
 from nbtrain.devices.base import MemoryWatch
-from nbtrain.devices.cuda_allocator import watch_allocator
 from nbtrain.devices.machine import host_name, processor_name, usable_cores
 from nbtrain.devices.peaks import Sample, SharedCounter, Watch
 from nbtrain.record.state import DeviceInfo

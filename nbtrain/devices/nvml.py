@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class CardSensors:
+class GpuSensors:
     """What the driver or the GPU cannot report is left out; with no driver, that is everything."""
 
     def __init__(self, uuid: str) -> None:

@@ -55,7 +55,7 @@ class _PinnedRing:
     """Copies CUDA tensors into one pinned buffer, in their stream's own order.
 
     The copy is queued ahead of any later change to the tensor, so it needs no clone, and adds nothing to the
-    card's peak. The buffer is pinned once, because pinning can stall the card.
+    GPU's peak. The buffer is pinned once, because pinning can stall the GPU.
     """
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from nbtrain.devices.base import Device
 from nbtrain.devices.cpu import Cpu
-from nbtrain.devices.cuda import Cuda, card_in_use, cards_in_use
+from nbtrain.devices.cuda import Cuda, gpu_in_use, gpus_in_use
 from nbtrain.devices.mps import Mps, mps_available, mps_in_use
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 
@@ -20,16 +20,16 @@ _CHOICES = 'pass "cpu", "cuda", "cuda:N" or "mps", or leave it out'
 def resolve(device: str | int | torch.device | None) -> Device:
     """The device of that name; for None, the one in use. It never starts CUDA."""
     if device is None:
-        if (index := _card_at_hand()) is not None:
-            return _card(index)
+        if (index := _gpu_at_hand()) is not None:
+            return _gpu(index)
         return _MPS if mps_in_use() else _CPU
     named = device if isinstance(device, torch.device) else _parse(device)
     if named.type == "cpu":
         return _CPU
     if named.type == "cuda":
         if named.index is not None:
-            return _card(named.index)
-        return _card(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+            return _gpu(named.index)
+        return _gpu(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     if named.type == "mps":
         if not mps_available():
             raise ArgumentError('device="mps", but this machine or this torch has no MPS; pass device="cpu"')
@@ -38,15 +38,15 @@ def resolve(device: str | int | torch.device | None) -> Device:
 
 
 def devices_in_use() -> list[Device]:
-    """Every card that the process has used, and MPS if it holds memory. The CPU is not listed."""
-    cards: list[Device] = [_card(index) for index in cards_in_use()]
-    return [*cards, _MPS] if mps_in_use() else cards
+    """Every GPU that the process has used, and MPS if it holds memory. The CPU is not listed."""
+    gpus: list[Device] = [_gpu(index) for index in gpus_in_use()]
+    return [*gpus, _MPS] if mps_in_use() else gpus
 
 
 def synchronize_all() -> None:
     """Wait for every device in use, without creating a context on any other."""
-    for index in cards_in_use():
-        _card(index).synchronize()
+    for index in gpus_in_use():
+        _gpu(index).synchronize()
     if mps_in_use():
         _MPS.synchronize()
 
@@ -65,21 +65,21 @@ def _parse(device: object) -> torch.device:
     return parsed
 
 
-def _card_at_hand() -> int | None:
+def _gpu_at_hand() -> int | None:
     if not torch.cuda.is_initialized():
         return None
     current = torch.cuda.current_device()
-    # `.to("cuda:1")` without `set_device` leaves card 0 current, though it is never used.
-    return current if card_in_use(current) else next(iter(cards_in_use()), None)
+    # `.to("cuda:1")` without `set_device` leaves GPU 0 current, though it is never used.
+    return current if gpu_in_use(current) else next(iter(gpus_in_use()), None)
 
 
 @functools.cache
-def _card(index: int) -> Cuda:
+def _gpu(index: int) -> Cuda:
     # Unlike `is_available()`, this asks NVML before CUDA has started, and so does not poison a later fork.
     count = torch.cuda.device_count()
     if count == 0:
         why = (
-            "no CUDA card is visible"
+            "no CUDA GPU is visible"
             if torch.backends.cuda.is_built()
             else "this torch was built without CUDA"
         )

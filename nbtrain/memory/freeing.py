@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbtrain.devices.cuda import capturing, cards_in_use
+from nbtrain.devices.cuda import capturing, gpus_in_use
 from nbtrain.errors import ArgumentError
 from nbtrain.memory import roots
 from nbtrain.memory.gc_pause import gc_paused
@@ -116,7 +116,7 @@ def _empty_caches() -> None:
     # tiny-cuda-nn has a pool of its own. Importing it would start CUDA.
     if release := getattr(sys.modules.get("tinycudann"), "free_temporary_memory", None):
         release()
-    if gpus := cards_in_use():
+    if gpus := gpus_in_use():
         # This empties every GPU's cache, but could create a context on the current one.
         with torch.cuda.device(gpus[0]):
             torch.cuda.empty_cache()

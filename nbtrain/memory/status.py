@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from nbtrain.devices.cuda import capturing, cards_in_use
+from nbtrain.devices.cuda import capturing, gpus_in_use
 from nbtrain.devices.machine import usable_memory
 from nbtrain.devices.mps import mps_in_use
 from nbtrain.units import format_bytes
@@ -53,7 +53,7 @@ def memory_status() -> MemoryStatus:
     >>> status = nbtrain.memory_status()
     >>> status.rss_bytes, status.devices["cuda:0"].free_bytes
     """
-    devices = [_gpu_memory(index) for index in cards_in_use()]
+    devices = [_gpu_memory(index) for index in gpus_in_use()]
     if mps_in_use():
         allocated, reserved = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
         devices.append(DeviceMemory("mps", allocated, reserved, None, torch.mps.recommended_max_memory()))

@@ -39,7 +39,7 @@ def kernel_length(work: Workloads) -> tuple[bool, str]:
         with timed(device=work.where) as timing:
             work.busy(_KERNEL_MS)
         by_timed.append(timing.ms or math.nan)
-        with quietly(work) as run:
+        with quietly(work, sync=work.where.type == "mps") as run:
             for _ in steps(range(2)):
                 work.busy(_KERNEL_MS)
         by_step += column(run, "step_ms")

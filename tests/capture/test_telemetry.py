@@ -11,7 +11,7 @@ import torch
 
 from nbtrain.capture import system_monitor
 from nbtrain.devices import clock, resolve
-from nbtrain.devices.nvml import CardSensors
+from nbtrain.devices.nvml import GpuSensors
 from nbtrain.errors import NbtrainWarning
 from nbtrain.record.model import RankRecord
 
@@ -83,7 +83,7 @@ def test_a_missing_metric_is_absent_and_the_rest_remain(card):
 
 
 def test_a_missing_driver_or_card_gives_nothing():
-    sensors = CardSensors("no-such-card")
+    sensors = GpuSensors("no-such-card")
     assert sensors.read() == {}
     sensors.close()
 

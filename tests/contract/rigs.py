@@ -1,4 +1,4 @@
-"""The CPU, the simulated card and a real card, as the contract tests see them."""
+"""The CPU, the simulated GPU and a real GPU, as the contract tests see them."""
 
 import time
 

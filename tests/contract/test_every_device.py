@@ -1,4 +1,4 @@
-"""What holds on the CPU, on the simulated card and on a real one alike."""
+"""What holds on the CPU, on the simulated GPU and on a real one alike."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""States that only the simulated card can be put in at will."""
+"""States that only the simulated GPU can be put in at will."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def test_nbtrain_never_starts_cuda(card, device, tmp_path):
 
 
 @pytest.mark.parametrize("device", [None, "cuda:0", "cuda:1"])
-def test_no_context_is_made_on_a_card_that_the_user_does_not_use(card, device):
+def test_no_context_is_made_on_a_gpu_that_the_user_does_not_use(card, device):
     step = trainer(Planted(lambda: card.host(200)), "cuda:1")
     with quietly(device=device):
         for _ in range(3):
@@ -46,7 +46,7 @@ def test_a_cell_may_start_cuda_midway(card, device):
             step()
     assert run.steps.forward_ms.tolist() == [10] * 4
     assert (state(run)["time_source"], state(run)["memory_source"]) == ("CUDA events", "CUDA allocator")
-    assert (state(run)["device"]["name"], run.system.gpu_percent.iloc[-1]) == ("Simulated card", 97)
+    assert (state(run)["device"]["name"], run.system.gpu_percent.iloc[-1]) == ("Simulated GPU", 97)
 
 
 def test_a_timed_block_may_start_cuda(card):
@@ -63,7 +63,7 @@ def test_the_peak_before_the_first_forward_counts_when_the_cell_started_cuda(car
     assert run.peak_bytes == 50 * MIB
 
 
-def test_a_model_on_the_host_is_measured_there_though_a_card_is_in_use(card):
+def test_a_model_on_the_host_is_measured_there_though_a_gpu_is_in_use(card):
     card.kernel(1)
     step = trainer(Planted(lambda: card.host(10)), "cpu")
     with quietly() as run:
@@ -71,7 +71,7 @@ def test_a_model_on_the_host_is_measured_there_though_a_card_is_in_use(card):
     assert (state(run)["device"]["id"], run.steps.forward_ms[0]) == ("cpu", pytest.approx(10))
 
 
-def test_the_models_card_is_followed_and_not_the_current_one(card):
+def test_the_models_gpu_is_followed_and_not_the_current_one(card):
     card.kernel(1, "cuda:0")
     step = trainer(Planted(lambda: card.kernel(10, "cuda:1")), "cuda:1")
     with quietly() as run:
@@ -92,7 +92,7 @@ class Split(nn.Module):
         return self.second(self.first(x).to("cuda:1"))
 
 
-def test_a_model_on_two_cards_has_a_peak_for_each_and_one_norm(card):
+def test_a_model_on_two_gpus_has_a_peak_for_each_and_one_norm(card):
     model, x = Split(card), torch.ones(2, 4, device="cuda:0")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     with quietly() as run:
@@ -205,7 +205,7 @@ def test_the_users_asynchronous_error_passes_through_with_a_partial_run(card, mo
     with pytest.warns(NbtrainWarning) as warned, pytest.raises(RuntimeError) as raised, quietly() as run:
         train()
     assert (raised.value, run.status, len(run.steps), len(warned)) == (mine, "failed", 3, 1)
-    # The host's 0 ms must not pass for the card's time.
+    # The host's 0 ms must not pass for the GPU's time.
     assert not (run.steps.forward_ms == 0).any()
 
 

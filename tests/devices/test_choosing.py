@@ -16,12 +16,12 @@ def test_nothing_starts_cuda(card):
     assert (resolve(None).torch_device.type, cuda_started(), card.started) == ("cpu", False, False)
 
 
-def test_asking_for_a_cards_name_is_not_using_it(card):
+def test_asking_for_a_gpus_name_is_not_using_it(card):
     torch.cuda.get_device_name()
     assert (resolve(None).torch_device.type, cuda_started()) == ("cpu", False)
 
 
-def test_the_card_in_use_is_chosen_and_no_other_gets_a_context(card):
+def test_the_gpu_in_use_is_chosen_and_no_other_gets_a_context(card):
     card.kernel(7, "cuda:1")
     began = card.now_ms
     synchronize_all()
@@ -46,8 +46,8 @@ def test_a_bad_device_is_named(card, name, words):
         resolve(name)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a card")
-def test_cuda_with_no_card_gives_the_way_out():
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+def test_cuda_with_no_gpu_gives_the_way_out():
     with pytest.raises(NbtrainError, match='pass device="cpu"'):
         resolve("cuda")
 

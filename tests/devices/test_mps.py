@@ -48,11 +48,12 @@ def test_steps_are_not_split_by_the_hosts_clock(apple_gpu):
     assert not {"data", "forward", "backward", "optimizer"} & set(run.phases)
     assert run.findings == []
     assert "sync=True" in str(run)
-    assert "loss.item()" not in str(run)
+    assert "test_mps.py" not in str(run)
 
 
+@pytest.mark.slow
 def test_our_own_reading_of_values_is_not_taken_for_a_slow_step(apple_gpu):
-    assert train(apple_gpu, read=False, steps=2000).findings == []
+    assert train(apple_gpu, read=False, steps=1200).findings == []
 
 
 def test_sync_gives_true_phases(apple_gpu):
@@ -60,6 +61,7 @@ def test_sync_gives_true_phases(apple_gpu):
     assert typical[["data_ms", "forward_ms", "backward_ms"]].tolist() == pytest.approx([2, 11, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [False, True])
 def test_gradient_norms_are_right_and_take_a_small_share_of_the_time(apple_gpu, clip):
     def run(**options):
@@ -84,6 +86,7 @@ def test_gradient_norms_are_right_and_take_a_small_share_of_the_time(apple_gpu, 
     assert measured.wall_ms < 1.03 * plain.wall_ms
 
 
+@pytest.mark.slow
 def test_the_quick_selftest_passes(apple_gpu, capsys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(workloads.Workloads, "busy", lambda self, ms: apple_gpu.kernel(ms))

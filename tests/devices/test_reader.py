@@ -34,7 +34,7 @@ def test_the_value_is_the_one_at_the_call_and_costs_no_sync_and_no_memory(card):
     assert (later.values, card.syncs) == ([3], 0)
 
 
-def test_each_stream_and_card_is_waited_for(card):
+def test_each_stream_and_gpu_is_waited_for(card):
     reading = new_reader()
     with torch.cuda.stream(torch.cuda.Stream("cuda:1")):
         card.kernel(10)

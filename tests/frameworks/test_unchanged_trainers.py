@@ -174,3 +174,13 @@ def test_accelerate_on_two_ranks(kernel, request):
             assert ours[name] == approx(values, rel=1e-5), name
     kinds = kernel.value("[finding.kind for finding in job.run.findings]")
     assert not {"no_gradient_sync", "unsharded_data"} & set(kinds)
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_accelerates_mixed_precision_is_not_called_float32():
+    from accelerate import Accelerator
+
+    model = Accelerator(mixed_precision="bf16", cpu=True).prepare(torch.nn.Linear(4, 1))
+    with quiet() as run:
+        model(torch.ones(2, 4)).sum().backward()
+    assert run.meta["ranks"][0]["models"][0]["autocast"] == "bfloat16"

@@ -9,7 +9,7 @@ import torch
 
 from nbtrain import selftest
 from nbtrain.capture.events import EventLog
-from nbtrain.devices import cuda, cuda_allocator, peaks, reader
+from nbtrain.devices import allocator, cuda, peaks, reader
 from nbtrain.selftest import checks, runner
 
 BARE = """
@@ -20,6 +20,7 @@ sys.exit(main(["selftest", "--device", "cpu"]))
 """
 
 
+@pytest.mark.slow
 def test_the_command_passes_on_the_cpu_without_ipython():
     done = subprocess.run([sys.executable, "-c", BARE], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -47,7 +48,7 @@ def no_folding(patch, card):
 
 
 def readers_unprotected(patch, card):
-    patch.setattr(cuda_allocator, "_patch", lambda: None)
+    patch.setattr(allocator, "_patch", lambda: None)
 
 
 def wrong_values(patch, card):

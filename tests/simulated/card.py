@@ -26,7 +26,7 @@ class Gpu:
     """One GPU's make, and what NVML says of it."""
 
     index: int
-    name: str = "Simulated card"
+    name: str = "Simulated GPU"
     capability: tuple[int, int] = (8, 0)
     total_bytes: int = 16_000 * MIB
     memory_fraction: float = 1.0  # as `set_per_process_memory_fraction` sets it

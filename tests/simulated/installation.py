@@ -27,9 +27,9 @@ def simulated_card(count=2, kind="cuda"):
             patch.setattr(owner, name, value, raising=False)
         patch.setattr(clock, "now", card.now)
         patch.setattr(cuda.Cupti, "attached", False)
-        selection._card.cache_clear()
+        selection._gpu.cache_clear()
         try:
             with card.this_thread():
                 yield card
         finally:
-            selection._card.cache_clear()
+            selection._gpu.cache_clear()

@@ -54,7 +54,7 @@ def test_overlapping_watches_are_exact_and_the_users_readings_are_unchanged(seed
     assert play(seed, watching=True) == play(seed, watching=False)
 
 
-def test_nothing_stays_patched_after_the_last_watch_of_any_card(card):
+def test_nothing_stays_patched_after_the_last_watch_of_any_gpu(card):
     before = dict(vars(torch._C))
     first, second = resolve(0).watch_memory(), resolve(1).watch_memory()
     first.close()

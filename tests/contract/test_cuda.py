@@ -1,4 +1,4 @@
-"""What holds on a CUDA card, simulated or real."""
+"""What holds on a CUDA GPU, simulated or real."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 @contextlib.contextmanager
 def no_sync(gpu):
-    """The simulated card counts every wait. On a real one, torch's debug mode sees most kinds."""
+    """The simulated GPU counts every wait. On a real one, torch's debug mode sees most kinds."""
     before = gpu.card and gpu.card.syncs
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -38,6 +38,7 @@ def a_thousand_steps(gpu, planted=lambda loss: None):
     return run
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_add_no_sync(gpu):
     run = a_thousand_steps(gpu)
     assert len(run.steps) == 1000
@@ -51,7 +52,7 @@ def test_a_planted_item_fails_that_test(gpu):
         a_thousand_steps(gpu, lambda loss: loss.item())
 
 
-def test_a_data_wait_that_the_card_hides_is_not_reported(gpu):
+def test_a_data_wait_that_the_gpu_hides_is_not_reported(gpu):
     step = trainer(Planted(lambda: gpu.busy(40)), gpu.device)
     step()
     with quietly() as run:
@@ -73,7 +74,7 @@ def test_only_with_sync_does_the_host_wait_in_each_phase(gpu, sync, host_ms):
     assert run.wall_ms >= 0.8 * 180
 
 
-def test_timed_gives_the_hosts_time_beside_the_cards(gpu):
+def test_timed_gives_the_hosts_time_beside_the_gpus(gpu):
     with nbtrain.timed() as timing:
         gpu.busy(100)
     assert (timing.ms, timing.host_ms) == (gpu.ms(100), gpu.ms(0))
@@ -121,12 +122,13 @@ def test_a_graph_is_captured_and_replayed_inside_a_profile(gpu, sync):
     assert not gpu.card or gpu.card.violations == []
 
 
-def test_telemetry_reads_the_card(gpu):
+def test_telemetry_reads_the_gpu(gpu):
     with quietly() as run:
         trainer(Planted(), gpu.device)()
     assert run.system.temperature_c.iloc[-1] > 0
 
 
+@pytest.mark.slow
 def test_the_selftest_passes(gpu, capsys):
     from nbtrain import selftest
 

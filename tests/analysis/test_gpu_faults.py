@@ -1,4 +1,4 @@
-"""Faults that only a GPU can have, planted in real loops on the simulated card and on a real one."""
+"""Faults that only a GPU can have, planted in real loops on the simulated GPU and on a real one."""
 
 import contextlib
 import time
@@ -58,7 +58,7 @@ def float32_only(run):
     return [kind for kind in kinds(run) if kind != "precision"]
 
 
-def test_a_busy_card_gets_no_warning(gpu):
+def test_a_busy_gpu_gets_no_warning(gpu):
     assert warnings_of(train(gpu, Planted(lambda: gpu.busy(10), lambda: gpu.busy(20)))) == []
 
 
@@ -81,7 +81,7 @@ def test_tiny_kernels_are_launch_bound_and_larger_batches_fix_it(simulated, samp
 
 
 @pytest.mark.gpu
-def test_a_deep_thin_model_is_launch_bound_on_a_real_card():
+def test_a_deep_thin_model_is_launch_bound_on_a_real_gpu():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(200))).cuda()
     step, deadline = trainer(model, "cuda"), time.monotonic() + 4
     with quietly(grad_norms=False) as run:
@@ -90,7 +90,7 @@ def test_a_deep_thin_model_is_launch_bound_on_a_real_card():
     assert "launch_bound" in kinds(run)
 
 
-def test_reading_the_loss_in_every_step_stalls_the_card(gpu):
+def test_reading_the_loss_in_every_step_stalls_the_gpu(gpu):
     def run(read, **options):
         def after_step(loss):
             read(loss)
@@ -119,7 +119,7 @@ def test_find_syncs_names_the_line_that_reads_every_gradient(gpu):
     assert "host_sync" not in kinds(run(torch.Tensor.detach))
 
 
-def test_a_leak_on_the_card(gpu):
+def test_a_leak_on_the_gpu(gpu):
     kept = []
     finding = top(
         train(gpu, Planted(lambda: gpu.busy(1)), 40, lambda _: kept.append(gpu.allocate(20 * MB))),
@@ -137,7 +137,7 @@ def hungry(nbytes):
     return Planted(lambda: torch.empty(int(nbytes), dtype=torch.uint8, device="cuda"))
 
 
-def test_a_nearly_full_card(gpu):
+def test_a_nearly_full_gpu(gpu):
     # cuBLAS's workspace would otherwise be cut out of the large block, and keep it from being used again.
     torch.cuda.empty_cache()
     train(gpu, Planted(), 1)
@@ -155,7 +155,7 @@ def test_running_out_of_memory(gpu):
     assert "during forward" in top(run, "memory_pressure", "critical").message
 
 
-def test_batches_that_grow_fragment_the_card_and_padding_fixes_it(gpu):
+def test_batches_that_grow_fragment_the_gpu_and_padding_fixes_it(gpu):
     def run(sizes):
         sizes = iter(sizes)
         try:
@@ -169,7 +169,7 @@ def test_batches_that_grow_fragment_the_card_and_padding_fixes_it(gpu):
     assert "fragmentation" not in kinds(run([0.3] * 20))
 
 
-def test_a_hot_card(simulated, sampling):
+def test_a_hot_gpu(simulated, sampling):
     chip, steps = simulated.card.gpus[0], iter(range(100))
 
     def heat(loss):
@@ -205,7 +205,7 @@ def test_a_t4_is_throttled_only_below_its_default_power_limit(simulated, samplin
 
 
 @pytest.mark.gpu
-def test_throttling_is_reported_as_nvml_gives_it_on_a_real_card():
+def test_throttling_is_reported_as_nvml_gives_it_on_a_real_gpu():
     model = nn.Sequential(nn.Linear(4, 4096), *(nn.Linear(4096, 4096) for _ in range(4)))
     step, x, deadline = trainer(model, "cuda"), torch.ones(4096, 4, device="cuda"), time.monotonic() + 5
     with quietly() as run:
@@ -219,7 +219,7 @@ def test_throttling_is_reported_as_nvml_gives_it_on_a_real_card():
 
 def test_float32_on_tensor_cores_and_autocast_fixes_it(gpu):
     if torch.cuda.get_device_capability() < (7, 0):
-        pytest.skip("this card has no tensor cores")
+        pytest.skip("this GPU has no tensor cores")
 
     def model():
         return Planted(lambda: gpu.busy(10), lambda: gpu.busy(20))
@@ -239,7 +239,7 @@ def test_a_t4_is_not_told_to_use_bfloat16(simulated):
 
 @pytest.fixture
 def pretend_peer():
-    """A group of two whose collectives return at once, since the simulated card lives in one process."""
+    """A group of two whose collectives return at once, since the simulated GPU lives in one process."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
