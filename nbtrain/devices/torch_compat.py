@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -193,6 +193,35 @@ def collectives_started() -> int | None:
         return sum(each._get_sequence_number_for_group() for each in {id(b): b for b in backends}.values())
     except (AttributeError, RuntimeError):
         return None
+
+
+# ---- Changing a loop from outside, in a trial of `tune`
+
+
+def compiled_graph_count() -> int:
+    """How many graphs Dynamo has compiled in this process. torch keeps no public count."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def wrap_module_call(module: Any, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(call, *args, **kwargs)` make the module's calls. Unlike a hook, it is never compiled."""
+    module._compiled_call_impl = partial(wrapper, module._compiled_call_impl or module._call_impl)
+
+
+def let_optimizer_unscale(optimizer: Any) -> None:
+    """As `fused=True` does in the constructor: a GradScaler then leaves unscaling to the fused kernel."""
+    optimizer._step_supports_amp_scaling = True
+
+
+def loader_state_without_workers(loader: Any) -> dict[str, Any]:
+    """A DataLoader's attributes, less the iterator that holds its persistent workers."""
+    return {**vars(loader), "_iterator": None}
+
+
+def scale_in_place(tensors: list[torch.Tensor], factor: float) -> None:
+    """One kernel for many tensors."""
+    torch._foreach_mul_(tensors, factor)
 
 
 # ---- Staying out of torch.compile's way

@@ -51,7 +51,7 @@ class TuneMagics(Magics):
             task = cell_task(code.tree, code.filename, namespace, [])
             tuning = tune_task(task, **tune_arguments(flags), namespace=namespace, report=True)
         except NbtrainError as error:
-            raise UsageError(str(error)) from None
+            raise UsageError(str(error).replace("ranks have", "trials have")) from None
         if flags.output:
             namespace[flags.output] = tuning
 

@@ -15,6 +15,7 @@ from nbtrain.jobs.launch import spawn
 from nbtrain.memory.freeing import free_memory
 from nbtrain.selftest.base import Check, NotApplicable, column, finding, needs_cuda, quietly
 from nbtrain.selftest.models import busy_model, users_loop
+from nbtrain.selftest.tuning import check_tuning
 from nbtrain.selftest.workloads import Workloads
 from nbtrain.session.run import Run
 from nbtrain.units import format_bytes, format_ms
@@ -146,6 +147,14 @@ def out_of_memory(work: Workloads) -> tuple[bool, str]:
     return left < size / 2 and steps == 5, f"reported; then {still}{steps} more steps ran"
 
 
+def tuning(work: Workloads) -> tuple[bool, str]:
+    work.wait_until_alone()
+    found = list(check_tuning(work.where))
+    marks = {True: "pass", False: "FAIL", None: "not applicable"}
+    lines = [f"\n  {title}: {marks[passed]}, {detail}" for title, passed, detail in found]
+    return all(passed is not False for _, passed, _ in found), f"{len(found)} parts:{''.join(lines)}"
+
+
 CHECKS: dict[str, Check] = {
     "job after training": job,
     "job on NCCL": nccl,
@@ -154,4 +163,4 @@ CHECKS: dict[str, Check] = {
     "dive ops": ops,
     "dive syncs": syncs,
 }
-FILLING_CHECKS: dict[str, Check] = {"out of memory": out_of_memory}
+FILLING_CHECKS: dict[str, Check] = {"out of memory": out_of_memory, "tune": tuning}

@@ -95,6 +95,10 @@ def _covers(node: ast.expr | ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or 0)
 
 
+def _names(root: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(root) if isinstance(node, ast.Name)}
+
+
 def _assigns(statement: ast.AST, name: str) -> bool:
     if not isinstance(statement, ast.Assign | ast.AnnAssign):
         return False
@@ -159,7 +163,7 @@ class Editor:
         every = [(source, call) for source in self._sources.values() for call in source.calls(pattern)]
         if (value := self._assigned_value(origin.variables)) is not None:
             # The call is on the right-hand side, or in a function that is called there.
-            called = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
+            called = _names(value)
             functions = {
                 node.name: node
                 for source in reversed(self._sources.values())
@@ -181,7 +185,7 @@ class Editor:
             if isinstance(node, ast.Assign | ast.AnnAssign)
             and node.value is not None
             and any(_assigns(node, name) for name in variables)
-            and not any(getattr(part, "id", None) in variables for part in ast.walk(node.value))
+            and _names(node.value).isdisjoint(variables)
         ]
         return min(found, key=lambda entry: entry[:3])[3] if found else None
 
@@ -237,6 +241,15 @@ class Editor:
         self._arguments.setdefault((found[0].label, found[1]), {})[0] = value
         return True
 
+    def set_variable(self, name: str, value: str) -> None:
+        """Change the constant in the variable's latest assignment."""
+        constant = self._assigned_value([name])
+        for source in self._sources.values():
+            if isinstance(constant, ast.Constant) and constant in ast.walk(source.tree):
+                self._splices.append((source.label, *source.span(constant), value))
+                return
+        self.add_comment(f"Set {name} to {value}.")
+
     def _add(self, source: Source, line: int, indent: str, lines: Sequence[str]) -> None:
         self._additions.setdefault((source.label, line), []).extend(indent + text for text in lines)
 
@@ -283,37 +296,32 @@ class Editor:
         if (start.filename, start.function) != (end.filename, end.function):
             return None
         source = self._source(start)
-        shared = [
-            (block, first, last)
-            for block, first in source.statements_at(start.line)
-            for other, last in source.statements_at(end.line)
-            if block is other
-        ]
-        if not shared:
+        firsts, lasts = source.statements_at(start.line), source.statements_at(end.line)
+        block = next((one for one, _ in reversed(firsts) if any(one is other for other, _ in lasts)), [])
+        first = next((statement for one, statement in firsts if one is block), None)
+        ends = [statement for one, statement in lasts if one is block]
+        last = next((statement for statement in ends if "backward" in source.code(statement)), None)
+        if first is None or last is None:
             return None
-        block, first, last = shared[-1]
         indent = source.indent(first.lineno)
         if source.span(first)[0] != source.offset(first.lineno, len(indent)):
-            return None  # it shares its line with a `for` or another statement
-        body = source.lines[first.lineno - 1 : last.lineno - 1]
-        call = getattr(last, "value", None)
-        loss = getattr(getattr(call, "func", None), "value", None)
-        if isinstance(loss, ast.Call) and first is last and "backward" in source.code(last):
-            # One statement does both: `criterion(model(x), y).backward()`.
-            rest = source.text[source.span(loss)[1] : source.span(last)[1]]
-            if not rest.startswith(".backward"):
-                return None
-            text = f"{header}\n{indent}    loss = {source.code(loss)}\n{indent}loss{rest}"
-            return source.label, *source.span(last), text
-        if block.index(first) >= block.index(last):
+            return None  # it shares its line with a `for`
+        inside = source.text[source.span(first)[0] : source.span(last)[0]].rstrip("; \t\n")
+        body, rest = [inside] if inside else [], source.code(last)
+        method = getattr(getattr(last, "value", None), "func", None)
+        if (
+            isinstance(method, ast.Attribute)
+            and method.attr == "backward"
+            and "(" in (computed := source.code(method.value))
+            and "loss" not in _names(method)
+        ):
+            # The loss is computed in the statement that calls backward: `criterion(output, y).backward()`.
+            body.append(f"loss = ({computed})" if "\n" in computed else f"loss = {computed}")
+            rest = "loss.backward" + source.text[source.span(method)[1] : source.span(last)[1]]
+        elif first is last:
             return None
-        stop = source.offset(last.lineno, 0) - 1
-        return (
-            source.label,
-            source.span(first)[0],
-            stop,
-            f"{header}\n" + textwrap.indent("\n".join(body), "    "),
-        )
+        text = textwrap.indent("\n".join(indent + part for part in body), "    ")
+        return source.label, source.span(first)[0], source.span(last)[1], f"{header}\n{text}\n{indent}{rest}"
 
 
 def _change_call(

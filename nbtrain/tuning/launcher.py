@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 import torch
 
 from nbtrain.jobs.pickling import pickler
+from nbtrain.jobs.pickling.diagnosis import ShippingError
 from nbtrain.jobs.tasks import Answer, Task
 from nbtrain.session.scripts import Script
 from nbtrain.tuning.isolation import stand_ins, trackers
@@ -25,6 +29,10 @@ from nbtrain.tuning.trial.checked_steps import Batches
 from nbtrain.tuning.trial.runner import run_trial
 
 _CODE, _BATCHES = "code.pt", "batches.pt"
+
+
+class _TimedOut(Exception):
+    pass
 
 
 @dataclass
@@ -86,7 +94,16 @@ class _Trial(Task):
         result = run_trial(code, self.request, self.settings, device, batches)
         if self.request.batches == "record":
             torch.save(batches, shared / _BATCHES, pickle_module=cloudpickle)
+        if result.peak_bytes is not None and result.memory_source.startswith("process RSS"):
+            result.peak_bytes += _library_bytes_not_inherited()
         return Answer(result)
+
+
+def _library_bytes_not_inherited() -> int:
+    """Pages that importing torch touched count in a plain process's RSS, but not in that of a fork."""
+    own = psutil.Process()
+    mapped = [getattr(process.memory_info(), "shared", 0) for process in (own.parent() or own, own)]
+    return max(int(mapped[0] - mapped[1]), 0)
 
 
 class Launcher:
@@ -110,14 +127,27 @@ class Launcher:
 
     def __call__(self, request: Request) -> Measurement:
         trial = replace(self._template, request=request)
-        conclusion = run_alone(
-            trial,
-            trial.device,
-            request.timeout,
-            namespace=self._namespace,
-            while_waiting=self._while_waiting,
-            keep_folder=self._first_folder if trial.shared is None else None,
-        )
+        deadline = time.monotonic() + (request.timeout or math.inf)
+
+        def while_waiting() -> None:
+            # Not the supervisor's timeout, which leaves out the seconds that it takes to start.
+            if time.monotonic() > deadline:
+                raise _TimedOut
+            self._while_waiting()
+
+        try:
+            conclusion = run_alone(
+                trial,
+                trial.device,
+                None,
+                namespace=self._namespace,
+                while_waiting=while_waiting,
+                keep_folder=self._first_folder if trial.shared is None else None,
+            )
+        except _TimedOut:
+            return Measurement("timeout")
+        except ShippingError as error:
+            raise ShippingError(str(error).replace("the ranks", "the trials")) from error.__cause__
         self._template = replace(self._template, code=None, shared=trial.shared)
         if (answer := conclusion.answers[0]) is not None:
             measurement: Measurement = answer.value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +25,9 @@ class Request:
     survey: Survey | None = None  # None asks the trial to make one
     seconds: float = 1.0  # of steady steps to time; with 0 it stops after the checked steps
     max_epoch_s: float = 0.0  # epochs up to this long are timed whole
+    max_step_ms: float = math.inf  # with slower steps it has lost, and stops after `seconds`
     batches: str | None = None  # "record" or "replay" the batches of the checked steps
-    seed: int = 0  # for dropout and the like, in the checked steps
+    perturbed: bool = False  # other dropout masks, and weights that are off by a 16-bit rounding error
     memory_limit: int | None = None
     timeout: float | None = None
 

@@ -16,7 +16,7 @@ PRECISION = 1.05
 # The answer is this much below the largest size that fitted, since peaks vary a little from run to run.
 MARGIN = 0.03
 MAX_GROWTH = 8
-# For a dataset with no length.
+# Where the number of samples is unknown.
 MAX_BATCH_SIZE = 65_536
 
 
@@ -86,17 +86,15 @@ class MemorySearch(Search):
             self._too_large = min(self._too_large, size)
 
     def _find_largest(self, written: int) -> None:
-        most = min(loader.key.samples or MAX_BATCH_SIZE for loader in self.survey.training_loaders)
-        most = max(most, written)
+        samples = [loader.key.samples for loader in self.survey.training_loaders if loader.key.samples]
+        most = max(min(samples, default=MAX_BATCH_SIZE), written)
         self._note(written)
         while (size := self._next_size(most)) is not None:
             self._run(self._sized(size), f"Trying a batch size of {size:,}", seconds=0)
             self._note(size)
         size = max(self._peaks, default=0)
         if size == most:
-            self.outcome.batch_bound = (
-                "that is the whole dataset" if most < MAX_BATCH_SIZE else "no larger one is tried"
-            )
+            self.outcome.batch_bound = "that is the whole dataset" if samples else "no larger one is tried"
         elif (above := self.row(self._sized(int(self._too_large)))).status == "failed":
             self.outcome.batch_bound = (
                 f"{self._too_large:,} fails for another reason than memory: {above.error}"
@@ -142,7 +140,7 @@ class MemorySearch(Search):
             return
         activity = "Timing the baseline"
         reference = self._run(base, activity, batches="record", seconds=0)
-        baseline = self._run(base, activity, batches="replay", seed=1)
+        baseline = self._run(base, activity, batches="replay")
         if reference.numerics is None or baseline.numerics is None or baseline.status != "ok":
             return
         self.judge = Judge(reference.numerics, baseline.numerics)

@@ -13,8 +13,8 @@ from nbtrain.tuning.measurements import Numerics, Update
 ROUNDING = 1e-5
 # A GPU's reruns differ too. More than this is not rounding, however much they do.
 MAX_EXACT = 1e-2
-# A tolerance is this many times the difference that another seed makes, or this share of another batch's.
-SEED_MARGIN, BATCH_SHARE = 3.0, 0.25
+# A tolerance is this many times the difference between baseline trials, or this share of another batch's.
+NOISE_MARGIN, BATCH_SHARE = 3.0, 0.25
 
 
 class Distance(NamedTuple):
@@ -79,34 +79,39 @@ def distance(reference: Numerics, other: Numerics) -> Distance:
 
 
 class Judge:
-    """`reference` is the baseline's first trial, and `reseeded` one on the same batches with another seed."""
+    """`reference` is the baseline's first trial, and `rerun` another on the same batches."""
 
-    def __init__(self, reference: Numerics, reseeded: Numerics) -> None:
+    def __init__(self, reference: Numerics, rerun: Numerics) -> None:
         self._reference = reference
-        self._repeatable_batches = reseeded.same_batches
-        self._rerun: Distance | None = None
-        later = [pair[:2] for pair in _updates_by_optimizer(reference) if len(pair) > 1]
-        between_batches = max((min(_gradient_distance(*pair), 1.0) for pair in later), default=0.0)
-        floors = MIN_TOLERANCE._replace(gradient=max(MIN_TOLERANCE.gradient, BATCH_SHARE * between_batches))
-        noise = distance(reference, reseeded)
-        # Where the baseline's own values are not finite, no difference could exceed the tolerance.
-        self.can_judge = all(map(math.isfinite, noise))
-        self._tolerance = Distance(
-            *(max(floor, SEED_MARGIN * own) for floor, own in zip(floors, noise, strict=True))
+        self._repeatable_batches = rerun.same_batches
+        self._rerun = distance(reference, rerun)
+        # How far a perturbed baseline is from the reference, once a trial has shown it.
+        self.perturbed: Distance | None = None
+        pairs = [updates[:2] for updates in _updates_by_optimizer(reference) if len(updates) > 1]
+        between_batches = max((min(_gradient_distance(*pair), 1.0) for pair in pairs), default=0.0)
+        self._floors = MIN_TOLERANCE._replace(
+            gradient=max(MIN_TOLERANCE.gradient, BATCH_SHARE * between_batches)
         )
 
-    def add_rerun(self, rerun: Numerics) -> None:
-        """A baseline trial with the same seed shows how much exact results vary."""
-        self._rerun = distance(self._reference, rerun)
+    @property
+    def can_judge(self) -> bool:
+        """False where the baseline's own values are not finite."""
+        return all(map(math.isfinite, self._rerun))
 
     @property
     def repeats_itself(self) -> bool:
-        return self._rerun is None or self._rerun.gradient <= MIN_TOLERANCE.gradient
+        return self._rerun.gradient <= MIN_TOLERANCE.gradient
 
-    def __call__(self, numerics: Numerics) -> Agreement:
+    def add_perturbed(self, numerics: Numerics) -> None:
         found = distance(self._reference, numerics)
-        for name, difference, tolerance in zip(Distance._fields, found, self._tolerance, strict=True):
-            if difference > tolerance:
+        self.perturbed = found if all(map(math.isfinite, found)) else self._rerun
+
+    def __call__(self, numerics: Numerics, *, approximate: bool = False) -> Agreement:
+        """An `approximate` setting may be as far from the reference as a perturbed baseline is."""
+        found = distance(self._reference, numerics)
+        noise = self.perturbed if approximate and self.perturbed else self._rerun
+        for name, difference, floor, own in zip(Distance._fields, found, self._floors, noise, strict=True):
+            if difference > (tolerance := max(floor, NOISE_MARGIN * own)):
                 how = (
                     f"differs by {difference:.0%}"
                     if math.isfinite(difference)
@@ -117,6 +122,5 @@ class Judge:
                 )
         if self._repeatable_batches and not numerics.same_batches:
             return Agreement("close", "the loader draws other random numbers")
-        noise = max(self._rerun or (0.0,))
-        exact = max(found) <= max(ROUNDING, min(SEED_MARGIN * noise, MAX_EXACT))
+        exact = max(found) <= max(ROUNDING, min(NOISE_MARGIN * max(self._rerun), MAX_EXACT))
         return Agreement("exact" if exact else "close")

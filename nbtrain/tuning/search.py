@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtrain.errors import NbtrainError
-from nbtrain.tuning.measurements import Choice, Measurement, Request, RunTrial
+from nbtrain.tuning.measurements import Choice, Measurement, Numerics, Request, RunTrial
 from nbtrain.tuning.numerics import Judge
 from nbtrain.tuning.settings.base import Setting
 from nbtrain.tuning.survey import Survey
@@ -115,6 +115,8 @@ class Search:
         self._changed()
         request = replace(self._request, choice=choice, timeout=timeout if math.isfinite(timeout) else None)
         result = self._run_trial(replace(request, **changes))
+        if changes.get("perturbed"):
+            return result
         self._costs_s[key_of(choice)] = self._now() - began
         limit = self._request.memory_limit
         if result.status == "ok" and limit is not None and (result.peak_bytes or 0) > limit:
@@ -153,10 +155,19 @@ class Search:
 
     def check_numerics(self, choice: Choice, result: Measurement) -> bool:
         """Put the agreement in the choice's row, and say whether it may be used."""
-        if self.judge is None or not self.judge.can_judge or result.numerics is None:
+        judge, row = self.judge, self.row(choice)
+        if judge is None or not judge.can_judge or result.numerics is None:
             return True
-        row = self.row(choice)
-        row.numerics, row.numerics_reason = self.judge(result.numerics)
+        approximate = any(self.plan.settings[name].approximate for name in choice)
+        if approximate and judge.perturbed is None and judge(result.numerics).level == "differs":
+            baseline = {name: value for name, value in choice.items() if name == "batch_size"}
+            noisy = self.measure(
+                baseline, "Measuring the code's own noise", batches="replay", perturbed=True, seconds=0
+            )
+            if noisy.status == "timeout":
+                raise OutOfTime
+            judge.add_perturbed(noisy.numerics or Numerics())
+        row.numerics, row.numerics_reason = judge(result.numerics, approximate=approximate)
         if row.numerics == "differs":
             row.verdict = f"rejected: {row.numerics_reason}"
         return row.numerics != "differs"

@@ -23,6 +23,8 @@ MIN_SPEEDUP = 1.05
 # A setting is skipped if the phases that it could shorten are less than this share of a step.
 MIN_SHARE = 0.04
 MAX_ROUNDS = 4
+# A trial is cut short when its steps take this many times as long as the winners'.
+HOPELESS = 3.0
 MIN_CONFIRMING_PAIRS, MAX_CONFIRMING_PAIRS = 3, 8
 # Confirming stops early once the interval's ends are within this ratio.
 NARROW_INTERVAL = 1.15
@@ -85,7 +87,7 @@ class SpeedSearch(Search):
         self._request = replace(
             self._request, batches="replay", max_epoch_s=max_epoch_s * first.timing.whole_epochs
         )
-        second = self.measure({}, "Timing the code as written", seed=1)
+        second = self.measure({}, "Timing the code as written")
         if second.timing is None or second.numerics is None or first.numerics is None:
             raise TuningError(
                 f"the code ran once, but not a second time: {second.error}\n\n{second.details}".strip()
@@ -104,18 +106,22 @@ class SpeedSearch(Search):
 
     def _time(self, choice: Choice, activity: str, reserve_s: float = 0.0) -> Timing | None:
         """None if the trial failed or changed the results; its row then says why."""
-        result = self.measure(choice, activity, reserve_s=reserve_s)
+        new = choice not in ({}, self._chosen) and "batch_size" not in choice
+        to_beat_ms = self.row(self._chosen).step_ms if new else math.inf
+        result = self.measure(choice, activity, reserve_s=reserve_s, max_step_ms=HOPELESS * to_beat_ms)
         if result.status != "ok":
             return None
-        if not choice and self.judge is not None and result.numerics is not None:
-            self.judge.add_rerun(result.numerics)
-        elif "batch_size" not in choice and not self.check_numerics(choice, result):
+        if choice and "batch_size" not in choice and not self.check_numerics(choice, result):
             return None
-        if result.timing is None or result.timing.whole_epochs != self.outcome.whole_epochs:
-            self.row(choice).verdict = "the code ended before enough steady steps were timed"
+        # Part of an epoch leaves out what comes between epochs, so it can show a loss but not a gain.
+        timing = result.timing
+        if timing is None or (
+            timing.whole_epochs != self.outcome.whole_epochs and timing.step_ms < to_beat_ms
+        ):
+            self.row(choice).verdict = "too few steady steps to time"
             return None
-        self._record(choice, result.timing)
-        return result.timing
+        self._record(choice, timing)
+        return timing
 
     def _reserve_s(self) -> float:
         """The time that confirming the winners will need."""
@@ -143,6 +149,12 @@ class SpeedSearch(Search):
                     if self._chosen | change != self._chosen:
                         yield setting, change
 
+    def _with(self, change: Choice) -> Choice:
+        needless = {
+            other for name in change for other in self.plan.settings[name].makes_needless(change[name])
+        }
+        return {name: value for name, value in (self._chosen | change).items() if name not in needless}
+
     def _changes(self) -> Iterator[Choice]:
         """The most promising change that is left, given the winners so far. Second tries come last."""
         while True:
@@ -156,7 +168,7 @@ class SpeedSearch(Search):
             if not new and not again:
                 return
             change = (new or again)[0][1]
-            choice = self._chosen | change
+            choice = self._with(change)
             yield change
             undecided = self.row(choice).verdict in ("no gain", "within the noise")
             self._tried[key_of(change)] = speedup if undecided else math.inf
@@ -170,7 +182,7 @@ class SpeedSearch(Search):
 
     def _try(self, change: Choice) -> None:
         """Take turns between the winners so far and the winners with `change`, until it is decided."""
-        chosen, choice = self._chosen, self._chosen | change
+        chosen, choice = self._chosen, self._with(change)
         activity, gains = f"Trying {self.describe(change)}", []
         self._tried_names |= change.keys()
         for rounds in range(1, MAX_ROUNDS + 1):

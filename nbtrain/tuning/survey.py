@@ -57,7 +57,7 @@ class ModelFacts:
     convolutions: bool = False  # of any dimension
     image_convolutions: bool = False
     channels_last: bool = False
-    blocks: str | None = None  # the path of the container of its repeated blocks; "" for the model itself
+    blocks: list[str] = field(default_factory=list)  # its runs of repeated blocks: ".layers", "[1:7]"
     own_checkpointing: bool = False  # it has Transformers' `gradient_checkpointing_enable`
     checkpointed: bool = False
 
@@ -81,6 +81,7 @@ class Survey:
     loaders: list[LoaderFacts] = field(default_factory=list)
     models: list[ModelFacts] = field(default_factory=list)
     optimizers: list[OptimizerFacts] = field(default_factory=list)
+    batch_variable: tuple[str, int] | None = None  # its name and value, which is the first batch's length
     autocast: bool = False
     compiled: bool = False
     tf32: bool = False
@@ -101,7 +102,9 @@ class Survey:
 
     @property
     def batch_size(self) -> int | None:
-        """The training loaders' batch size, if they have one and agree on it."""
+        """The training loaders' batch size, if they agree on one; without loaders, the variable's."""
+        if not self.training_loaders:
+            return self.batch_variable and self.batch_variable[1]
         sizes = {loader.key.batch_size for loader in self.training_loaders}
         return sizes.pop() if len(sizes) == 1 else None
 

@@ -27,7 +27,7 @@ def a_survey(*, batch_size=32, samples=100_000, workers=0, **changes):
         "threads": 8,
         "memory_bytes": 16 * 10**9,
         "loaders": [loader],
-        "models": [ModelFacts("Net", "model", blocks=".blocks")],
+        "models": [ModelFacts("Net", "model", blocks=[".blocks"])],
         "optimizers": [OptimizerFacts(Origin("AdamW"), can_fuse=True)],
         "shares": {"data": 0.6, "forward": 0.1, "backward": 0.1, "optimizer": 0.2, "other": 0.0},
     }

@@ -52,6 +52,7 @@ def test_a_memory_limit_is_bytes_or_text():
         ("--settings compile threads", "pass", "'threads' is not a flag.*commas between settings"),
         ("--settings compile,thread", "pass", "'thread', which is not a setting"),
         ("", "await train()", "no event loop"),
+        ("", "!ls", "trials have no IPython; move magics and ! commands"),
     ],
 )
 def test_the_magic_explains_bad_flags(shell, line, cell, message):

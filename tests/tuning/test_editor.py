@@ -104,10 +104,11 @@ def test_autocast_covers_the_forward_pass_and_the_loss(edited):
     code, after = edited(LOOP, {"autocast": "bfloat16"}, MAKE)
 
     assert code.splitlines() == [
-        "# loop.py: replace lines 3 to 4",
+        "# loop.py: replace lines 3 to 5",
         '    with torch.autocast("cpu", dtype=torch.bfloat16):',
         "        output = model(x)",
         "        loss = nn.functional.mse_loss(output, y)",
+        "    loss.backward()",
     ]
     assert (after["output"].dtype, after["loss"].dtype) == (torch.bfloat16, torch.float32)
 
@@ -125,6 +126,19 @@ def test_autocast_splits_a_line_that_also_calls_backward_in_a_function(edited):
 
     assert "# loop.py: replace line 2\n    for x, y in DataLoader(data, 2):" in code
     assert code.endswith("            loss = nn.functional.mse_loss(model(x), y)\n        loss.backward()")
+
+
+def test_autocast_splits_statements_that_share_a_line(edited):
+    cell = "for x, y in loader:\n    out = model(x); (out.mean() - y.mean()).backward(); optimizer.step()\n"
+
+    code, after = edited(cell, {"autocast": "bfloat16"}, MAKE)
+
+    assert code.splitlines()[2:] == [
+        "        out = model(x)",
+        "        loss = out.mean() - y.mean()",
+        "    loss.backward(); optimizer.step()",
+    ]
+    assert after["out"].dtype == torch.bfloat16
 
 
 def test_a_model_that_is_made_in_an_outer_loop_is_changed_there(edited):
@@ -154,6 +168,17 @@ def test_a_call_in_a_helper_is_found_and_an_unrelated_one_is_left(edited):
         edited(LOOP, {"batch_size": 2}, earlier)[0]
         == "# cell 2: replace line 2\n    return DataLoader(data, 2)"
     )
+
+
+def test_without_a_loader_the_batch_size_is_a_variable(edited):
+    loop = LOOP.replace(
+        "x, y in loader:", "_ in range(5):\n    x, y = data[torch.randint(32, (batch_size,))]"
+    )
+
+    code, after = edited(loop, {"batch_size": 24}, MAKE + "batch_size = 16  # rows\n")
+
+    assert code == "# cell 2: replace line 4\nbatch_size = 24  # rows"
+    assert len(after["x"]) == 24
 
 
 def test_what_cannot_be_found_is_said_in_a_comment(edited):

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import tempfile
 import threading
+import time
 import urllib.request
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 
+import nbtrain
 from nbtrain.jobs.tasks import Call
 from nbtrain.tuning.isolation import landlock
 from nbtrain.tuning.launcher import Launcher
@@ -170,3 +172,12 @@ def test_a_trial_may_download_but_reports_to_no_server(in_a_trial):
         server.shutdown()
         server.server_close()
     assert methods == ["GET"]
+
+
+def test_a_trial_that_hangs_ends_at_its_timeout_and_a_lock_is_named():
+    lock = threading.Lock()
+
+    with closing(Launcher(Call(lambda: time.sleep(300)), {}, "cpu")) as launcher:
+        assert launcher(Request(timeout=0.5)).status == "timeout"
+    with pytest.raises(nbtrain.NbtrainError, match="`lock`.* cannot be sent to the trials"):
+        nbtrain.tune(lambda: lock.locked(), live=False)

@@ -40,6 +40,18 @@ def test_the_winners_are_combined_and_the_losers_get_one_trial():
     assert tuning.plot()._repr_png_().startswith(b"\x89PNG")
 
 
+def test_without_workers_their_settings_are_dropped():
+    survey = a_survey(workers=2)
+    survey.loaders[0].reused = True
+
+    def step_ms(choice):
+        return 5 if choice.get("num_workers") == 0 else 10 if "persistent_workers" in choice else 20
+
+    tuning = Machine(step_ms, survey).tune()
+
+    assert (tuning.best, tuning.table.verdict[1]) == ({"num_workers": 0}, "faster")
+
+
 def test_it_first_tries_what_the_profile_points_to():
     def first_change(**survey):
         machine = Machine(survey=a_survey(**survey))
@@ -111,6 +123,17 @@ def test_a_setting_that_changes_the_loss_is_rejected_however_fast():
     assert tuning.best == {}
     assert verdicts(tuning)["autocast"] == "rejected: the loss differs by 30%; noise explains 2%"
     assert tuning.table.loss_agrees[tuning.table.autocast.notna()].item() is False
+
+
+@pytest.mark.parametrize(("name", "accepted"), [("autocast", True), ("fused_optimizer", False)])
+def test_only_a_setting_that_rounds_otherwise_may_differ_as_a_perturbed_baseline_does(name, accepted):
+    machine = Machine(lambda choice: 5 if choice else 10)
+    machine.alter = lambda request, result: replace(
+        result, numerics=some_numerics(loss=1.1 if request.perturbed else 1.2 if request.choice else 1.0)
+    )
+
+    assert bool(machine.tune(settings=[name]).best) == accepted
+    assert sum(request.perturbed for request in machine.requests) == accepted
 
 
 def test_a_failed_trial_is_a_row_and_the_search_goes_on():

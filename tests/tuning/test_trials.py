@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from nbtrain.tuning.numerics import Judge
 from nbtrain.tuning.settings.base import Setting
 from nbtrain.tuning.settings.catalog import SETTINGS
+from nbtrain.tuning.trial.surveyor import repeated_blocks
 from tests.tuning.support import Here
 
 
@@ -60,6 +61,14 @@ def test_short_epochs_are_timed_whole_and_long_ones_are_not(ticking):
     assert (steady.whole_epochs, steady.step_ms) == (False, pytest.approx(10))
 
 
+def test_a_hopeless_trial_does_not_finish_its_epochs(ticking):
+    here = Here(lambda: fit(DataLoader(samples(), 4), epochs=9, each_step=lambda: ticking.wait(100)))
+
+    steps = [here.trial(seconds=0.45, max_epoch_s=60, max_step_ms=limit).steps for limit in (30, 300)]
+
+    assert steps == [3 + 5, 201]
+
+
 def test_a_step_is_an_update_of_the_first_optimizer(ticking):
     def accumulating():
         fit(DataLoader(samples(), 2), accumulate=4, each_step=lambda: ticking.wait(10))
@@ -104,8 +113,22 @@ def test_the_survey_tells_training_from_validation_and_names_the_variables():
     found = {loader.origin.variables[0]: (loader.training, loader.reused) for loader in survey.loaders}
     assert found == {"held_out": (False, True), "loader": (True, True)}
     assert survey.batch_size == 4
-    assert [(model.expression, model.blocks) for model in survey.models] == [("model", "[1]")]
+    assert [(model.expression, model.blocks) for model in survey.models] == [("model", ["[1]"])]
     assert sum(survey.shares.values()) == pytest.approx(1)
+
+
+def test_repeated_blocks_are_found_in_every_stage_and_between_other_layers():
+    def stage(count):
+        return [nn.TransformerEncoderLayer(4, 1, 4) for _ in range(count)]
+
+    model = nn.Module()
+    model.first = nn.Sequential(nn.Linear(4, 4), *stage(3), nn.Linear(4, 4), nn.Linear(4, 4))
+    model.second = nn.ModuleDict({"a b": nn.ModuleList(stage(2)), "single": nn.Sequential(*stage(1))})
+
+    found = repeated_blocks(model)
+
+    assert list(found) == [".first[1:4]", ".second['a b']"]
+    assert all(list(eval(f"model{path}", {"model": model})) == blocks for path, blocks in found.items())
 
 
 class Stream(IterableDataset):
@@ -138,8 +161,12 @@ def test_workers_are_not_offered_where_they_would_change_the_data():
 
 def judged(train, *choices):
     here = Here(train)
-    judge = Judge(here.first().numerics, here.trial(seed=1).numerics)
-    return [judge(here.trial(choice).numerics) for choice in choices]
+    judge = Judge(here.first().numerics, here.trial().numerics)
+    judge.add_perturbed(here.trial(perturbed=True).numerics)
+    return [
+        judge(here.trial(choice).numerics, approximate=any(SETTINGS[name].approximate for name in choice))
+        for choice in choices
+    ]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
@@ -184,13 +211,16 @@ def _reversed_gradient(model):
         ("on_optimizer", _faster_learning, "differs by"),
     ],
 )
-@pytest.mark.parametrize("dropout", [0.0, 0.05])
-def test_a_setting_that_corrupts_the_result_is_rejected(monkeypatch, hook, corrupt, reason, dropout):
+@pytest.mark.parametrize(("dropout", "approximate"), [(0.0, True), (0.05, True), (0.5, False)])
+def test_a_setting_that_corrupts_the_result_is_rejected(
+    monkeypatch, hook, corrupt, reason, dropout, approximate
+):
     class Corrupting(Setting):
         def apply(self, value, hooks, survey):
             getattr(hooks, hook).append(corrupt)
 
     monkeypatch.setitem(SETTINGS, "corrupting", Corrupting())
+    Corrupting.approximate = approximate
 
     (found,) = judged(lambda: fit(DataLoader(samples(), 16), network(dropout)), {"corrupting": True})
 
@@ -238,3 +268,21 @@ def test_each_setting_reaches_objects_that_exist_already_and_is_undone():
 
     assert seen == {(8, 8, True, torch.bfloat16, True, threads + 1)}
     assert (torch.get_num_threads(), torch.is_autocast_enabled("cpu")) == (threads, False)
+
+
+def test_a_batch_size_variable_is_changed_before_the_first_batch_and_must_take_effect():
+    lengths = set()
+
+    def train(batch_size=16):
+        data = samples(40).tensors
+        batches = ([part[:batch_size] for part in data] for _ in range(9))
+        fit(lengths.add(len(batch[0])) or batch for batch in batches)
+
+    here = Here(train)
+    assert here.first().survey.batch_size == lengths.pop() == 16
+
+    here.trial({"batch_size": 24})
+
+    assert lengths == {24}
+    with pytest.raises(Exception, match="with batch_size = 64, the model got a batch of 40"):
+        here.trial({"batch_size": 64})

@@ -149,3 +149,13 @@ def test_08_a_full_resume_is_exact_and_the_weights_alone_are_not(check):
         "list(second_try.steps.step) == list(range(300, 600))",
         "second_try.steps['val/accuracy_mean'].iloc[-1] > 0.85",
     )
+
+
+def test_09_the_tuning_leaves_the_model_alone_and_its_changes_learn_the_same(check):
+    check(
+        "09",
+        "len(list(model.parameters())) == 76",
+        "tuning.table.status.isin(['ok', 'timeout']).all() and tuning.table.loss_agrees.dropna().any()",
+        "bool(tuning.best) == ('# cell ' in tuning.code)",
+        "same_losses(before, after) or device == 'cuda'",
+    )

@@ -25,7 +25,6 @@ _CACHES = {
     "HF_DATASETS_CACHE": None,
     "TORCH_HOME": "{cache}/torch",
     "TORCH_EXTENSIONS_DIR": "{cache}/torch_extensions",
-    "TRITON_CACHE_DIR": "{home}/.triton/cache",
     "CUDA_CACHE_PATH": "{home}/.nv/ComputeCache",
 }
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -52,10 +51,12 @@ def _use_scratch_and_caches(scratch: Path) -> list[Path]:
     """Move temporary files to `scratch`, and give the caches that stay where they are."""
     compiled = Path(tempfile.gettempdir(), f"torchinductor_{_user()}")
     caches = [compiled, Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled)))]
+    caches += [Path(triton)] if (triton := os.environ.get("TRITON_CACHE_DIR")) else []
     for folder in caches:
         folder.mkdir(parents=True, exist_ok=True)
     # Inductor looks for its precompiled headers among the temporary files, wherever its cache is.
     (scratch / compiled.name).symlink_to(compiled)
+    os.environ["TRITON_HOME"] = str(compiled)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
     home = Path("~").expanduser()
     places = {"home": home, "cache": os.environ.get("XDG_CACHE_HOME") or home / ".cache"}

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from torch.utils.data import DataLoader
 
+from nbtrain.devices.torch_compat import loader_state_without_workers
 from nbtrain.tuning.isolation.trackers import disabled_wandb_run
-from nbtrain.tuning.trial.torch_private import loader_state_without_workers
 
 _TRACKERS = ("comet_ml", "neptune", "neptune_scale", "clearml", "aim", "dvclive", "trackio")
 
@@ -36,6 +36,10 @@ def _reopen(path: str, mode: str) -> IO[Any]:
     return Path(path).open(mode, encoding=None if "b" in mode else "utf-8")
 
 
+def _wandb_config(values: dict[str, Any]) -> Any:
+    return disabled_wandb_run(values).config
+
+
 def reduce(obj: Any) -> Any:
     """For a pickler's `reducer_override`. The new writers and files are opened inside the trial's overlay."""
     kind = type(obj)
@@ -45,6 +49,8 @@ def reduce(obj: Any) -> Any:
     if package == "wandb" and kind.__name__ == "Run":
         # Its own pickle would attach the trial to the live run.
         return disabled_wandb_run, ()
+    if package == "wandb" and kind.__name__ == "Config":
+        return _wandb_config, (dict(obj),)
     if package in _TRACKERS:
         return _Ignoring, ()
     if kind in (io.TextIOWrapper, io.BufferedWriter) and not obj.closed and obj.writable():

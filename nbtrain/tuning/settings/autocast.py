@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbtrain.devices.torch_compat import scale_in_place, wrap_module_call
 from nbtrain.tuning.editor import Editor
 from nbtrain.tuning.measurements import Choice
 from nbtrain.tuning.settings.base import Setting
 from nbtrain.tuning.survey import Survey
 from nbtrain.tuning.trial.hooks import Hooks
-from nbtrain.tuning.trial.torch_private import scale_in_place, wrap_module_call
 
 LOSS_SCALE = 1024.0
 _SCALER = (
@@ -26,6 +26,7 @@ _SCALER = (
 
 class Autocast(Setting):
     name = "autocast"
+    approximate = True
     goals = ("speed", "memory")
     findings = ("precision",)
 

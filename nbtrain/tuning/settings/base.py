@@ -20,6 +20,7 @@ class Setting:
     goals: tuple[str, ...] = ("speed",)
     phases: tuple[str, ...] = ("forward", "backward")  # the parts of a step that it can shorten
     findings: tuple[str, ...] = ()  # kinds of finding that point to it
+    approximate = False  # it rounds otherwise, or gives dropout other masks
     promise = 0.5  # roughly how much of those phases it tends to save; it orders the search
 
     def obstacle(self, survey: Survey, chosen: Choice) -> str | None:
@@ -29,6 +30,10 @@ class Setting:
     def proposals(self, survey: Survey, chosen: Choice) -> list[Choice]:
         """The changes to try on top of `chosen`, likeliest first. It is asked again after each win."""
         return [{self.name: True}]
+
+    def makes_needless(self, value: Any) -> tuple[str, ...]:
+        """The settings that mean nothing beside this value."""
+        return ()
 
     def apply(self, value: Any, hooks: Hooks, survey: Survey) -> None:
         """In a trial, before the user's code starts."""

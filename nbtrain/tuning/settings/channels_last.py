@@ -22,6 +22,7 @@ def _match_state_to_weights(optimizer: Optimizer) -> None:
 
 class ChannelsLast(Setting):
     name = "channels_last"
+    approximate = True
     promise = 0.3
 
     def obstacle(self, survey: Survey, chosen: Choice) -> str | None:

@@ -19,8 +19,9 @@ def _checkpoint_blocks(model: Any) -> None:
     # Transformers' own switch also turns off the key-value cache, which a second forward pass would extend.
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable()
-    elif found := repeated_blocks(model):
-        for block in found[1]:
+        return
+    for blocks in repeated_blocks(model).values():
+        for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
@@ -31,7 +32,7 @@ class Checkpointing(Setting):
     def obstacle(self, survey: Survey, chosen: Choice) -> str | None:
         if any(model.checkpointed for model in survey.models):
             return "it is on already"
-        if any(model.own_checkpointing or model.blocks is not None for model in survey.models):
+        if any(model.own_checkpointing or model.blocks for model in survey.models):
             return None
         return "the model has no ModuleList or Sequential of like blocks"
 
@@ -44,12 +45,14 @@ class Checkpointing(Setting):
                 editor.set_trainer_argument("gradient_checkpointing", "True")
             elif model.own_checkpointing:
                 editor.add_for_model(model, "{model}.gradient_checkpointing_enable()")
-            elif model.blocks is not None:
+            elif model.blocks:
+                runs = [f"{{model}}{run}" for run in model.blocks]
+                blocks = runs[0] if len(runs) == 1 else f"[*{', *'.join(runs)}]"
                 editor.add_for_model(
                     model,
                     "from functools import partial",
                     "from torch.utils.checkpoint import checkpoint",
-                    f"for block in {{model}}{model.blocks}:",
+                    f"for block in {blocks}:",
                     "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
                 )
 

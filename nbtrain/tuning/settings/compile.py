@@ -23,6 +23,7 @@ def _compile(model: nn.Module) -> None:
 
 class Compile(Setting):
     name = "compile"
+    approximate = True
     # It often gains the most, but one trial of it can take longer than all the others together.
     promise = 0.0
 

@@ -13,6 +13,7 @@ from nbtrain.tuning.trial.hooks import Hooks
 
 class CudnnBenchmark(Setting):
     name = "cudnn_benchmark"
+    approximate = True
     promise = 0.2
 
     def obstacle(self, survey: Survey, chosen: Choice) -> str | None:

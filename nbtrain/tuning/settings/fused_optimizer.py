@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch.optim import Optimizer
 
+from nbtrain.devices.torch_compat import let_optimizer_unscale
 from nbtrain.tuning.editor import Editor
 from nbtrain.tuning.measurements import Choice
 from nbtrain.tuning.settings.base import Setting
 from nbtrain.tuning.survey import Survey
 from nbtrain.tuning.trial.hooks import Hooks
 from nbtrain.tuning.trial.surveyor import can_fuse
-from nbtrain.tuning.trial.torch_private import let_optimizer_unscale
 
 
 def _fuse(optimizer: Optimizer) -> None:

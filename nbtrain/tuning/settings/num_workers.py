@@ -51,6 +51,9 @@ class NumWorkers(Setting):
         persistent = PersistentWorkers().obstacle(survey, {self.name: 1}) is None and not written
         return [{self.name: count} | ({"persistent_workers": True} if persistent else {}) for count in counts]
 
+    def makes_needless(self, value: int) -> tuple[str, ...]:
+        return () if value else ("persistent_workers", "prefetch_factor")
+
     def apply(self, value: int, hooks: Hooks, survey: Survey) -> None:
         keys = {loader.key for loader in _loaders(survey)}
 

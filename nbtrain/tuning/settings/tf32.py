@@ -13,6 +13,7 @@ from nbtrain.tuning.trial.hooks import Hooks
 
 class Tf32(Setting):
     name = "tf32"
+    approximate = True
     findings = ("precision",)
     promise = 0.4
 

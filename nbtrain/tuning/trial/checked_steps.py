@@ -19,6 +19,7 @@ from nbtrain.tuning.trial.stopwatch import was_skipped
 # Of each parameter. A random sample gives the distance between two gradients without shipping either.
 SAMPLED_ELEMENTS = 512
 MAX_RECORDED_BATCHES = 128
+BFLOAT16_EPSILON = 2**-7
 
 Batches = dict[LoaderKey, list[Any]]
 
@@ -29,10 +30,10 @@ class CheckedSteps:
     With `replay` None it records them in `batches`.
     """
 
-    def __init__(self, hooks: Hooks, seed: int, replay: Batches | None) -> None:
+    def __init__(self, hooks: Hooks, perturbed: bool, replay: Batches | None) -> None:
         self.numerics = Numerics()
         self.batches: Batches = {}
-        self._seed, self._replay = seed, replay
+        self._perturbed, self._replay = perturbed, replay
         self._passes = 0
         self._optimizers: list[Optimizer] = []
         self._before: tuple[torch.Tensor, float, torch.Tensor] | None = None
@@ -46,6 +47,8 @@ class CheckedSteps:
         ]
         for callbacks, callback in self._callbacks:
             callbacks.insert(0, callback)
+        if perturbed:
+            hooks.on_model.append(_perturb_weights)
 
     def end(self) -> None:
         for callbacks, callback in self._callbacks:
@@ -71,8 +74,8 @@ class CheckedSteps:
         return batch
 
     def _forward(self, model: torch.nn.Module, inputs: list[Any]) -> None:
-        # Only the model's random numbers follow the trial's seed; batches that the loop draws do not.
-        self._reseed(1, self._seed)
+        # Perturbing changes only the model's random numbers, and not the batches that the loop draws.
+        self._reseed(1, int(self._perturbed))
 
     def _loss(self, loss: Any) -> Any:
         parts = [loss] if isinstance(loss, torch.Tensor) else loss
@@ -101,6 +104,14 @@ class CheckedSteps:
         gradient, norm, weights = before
         moved = float((_sample(_parameters(optimizer)) - weights).norm())
         self.numerics.updates.append(Update(self._optimizers.index(optimizer), gradient.numpy(), norm, moved))
+
+
+def _perturb_weights(model: torch.nn.Module) -> None:
+    """A deep network can turn rounding errors into large ones. This shows how large."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.addcmul_(parameter, torch.randn_like(parameter), value=BFLOAT16_EPSILON / 2)
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -45,10 +45,10 @@ def run_trial(
 
         hooks = Hooks()
         stopwatch = Stopwatch(hooks, request)
-        surveyor = None if run is None else Surveyor(hooks, stopwatch)
+        surveyor = None if run is None else Surveyor(hooks, stopwatch, device)
         checked = None
         if request.batches is not None:
-            checked = CheckedSteps(hooks, request.seed, batches if request.batches == "replay" else None)
+            checked = CheckedSteps(hooks, request.perturbed, batches if request.batches == "replay" else None)
             stopwatch.after_checked_steps.append(checked.end)
         with hooks:
             # In the order of `settings`: a model is compiled before autocast wraps it.

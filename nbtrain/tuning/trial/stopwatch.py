@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbtrain.devices import clock, synchronize_all
+from nbtrain.devices.torch_compat import compiled_graph_count
 from nbtrain.tuning.measurements import CHECKED_STEPS, MIN_TIMED_STEPS, Request, Timing
 from nbtrain.tuning.survey import LoaderKey
 from nbtrain.tuning.trial.hooks import Hooks
-from nbtrain.tuning.trial.torch_private import compiled_graph_count
 
 MAX_STEPS = 20_000
 # Beyond this many backward passes with no update, the code has no optimizer that can be seen.
@@ -80,6 +80,8 @@ class Stopwatch:
     def _epoch(self, loader: DataLoader[Any], key: LoaderKey) -> None:
         self._begin()
         self._loaders[key] = loader
+        if torch.is_grad_enabled() and not self._fed:
+            self._fetched.add(key)  # its first batch may be too large to make
         starts = self._epoch_starts.setdefault(key, [])
         if self.steps not in starts[-1:]:
             starts.append(self.steps)
@@ -143,6 +145,10 @@ class Stopwatch:
         if steps < self._warm + MIN_TIMED_STEPS:
             return False
         if steps >= MAX_STEPS:
+            return True
+        if self._seconds_since(self._warm) > max(
+            request.seconds, request.max_step_ms / 1000 * (steps - self._warm)
+        ):
             return True
         if self._wants_whole_epochs():
             epochs = self._whole_epochs()

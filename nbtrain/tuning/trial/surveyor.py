@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections import defaultdict
@@ -18,12 +19,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nbtrain import devices
 from nbtrain.devices.machine import usable_cores
+from nbtrain.devices.torch_compat import compiled_graph_count
 from nbtrain.jobs.output.stacks import Frame
 from nbtrain.session.run import Run
 from nbtrain.tuning.survey import LoaderFacts, LoaderKey, ModelFacts, OptimizerFacts, Origin, Stack, Survey
 from nbtrain.tuning.trial.hooks import Hooks
 from nbtrain.tuning.trial.stopwatch import Stopwatch
-from nbtrain.tuning.trial.torch_private import compiled_graph_count
 
 _FRAMEWORKS = {
     "transformers.trainer": "transformers",
@@ -32,6 +33,7 @@ _FRAMEWORKS = {
 }
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PHASES = ("data", "forward", "backward", "optimizer", "other")
+_BATCH_NAMES = ("batch_size", "batchsize", "batch", "bs", "micro_batch_size", "train_batch_size")
 MAX_PASSES = 8
 # Of the free memory of the machine, which other processes need too.
 USABLE_MEMORY_SHARE = 0.8
@@ -78,22 +80,35 @@ def _path(root: nn.Module, wanted: nn.Module) -> str | None:
     return "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split(".") if part)
 
 
-def repeated_blocks(model: nn.Module) -> tuple[str, list[nn.Module]] | None:
-    """The container whose children are two or more like blocks with the most parameters, and its name."""
-    found = [
-        (name, children)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList | nn.Sequential)
-        and len(children := list(module.children())) > 1
-        and all(
-            type(child) is type(children[0]) and any(True for _ in child.children()) for child in children
-        )
+def repeated_blocks(module: nn.Module, path: str = "") -> dict[str, list[nn.Module]]:
+    """The outermost runs of like blocks in lists of modules, by their expressions, as in ".layers[1:7]"."""
+    found: dict[str, list[nn.Module]] = {}
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    children = [(f"[{index}]", child) for index, child in enumerate(module)] if is_list else []  # type: ignore[arg-type]
+    children = children or [
+        (f".{name}" if name.isidentifier() else f"[{name!r}]", child)
+        for name, child in module.named_children()
     ]
+    start = 0
+    for _, group in itertools.groupby(children, key=lambda pair: type(pair[1])):
+        run = list(group)
+        blocks, stop = [child for _, child in run], start + len(run)
+        # A single layer saves nothing, and a ModuleList cannot be called.
+        composite = any(True for _ in blocks[0].children()) and not isinstance(
+            blocks[0], nn.ModuleList | nn.ModuleDict
+        )
+        if is_list and len(run) > 1 and composite:
+            found[path + (f"[{start}:{stop}]" if len(run) < len(children) else "")] = blocks
+        else:
+            for step, child in run:
+                found |= repeated_blocks(child, path + step)
+        start = stop
+    return found
 
-    def parameters(entry: tuple[str, list[nn.Module]]) -> int:
-        return sum(parameter.numel() for block in entry[1] for parameter in block.parameters())
 
-    return max(filter(parameters, found), key=parameters, default=None)
+def batch_length(inputs: list[Any]) -> int | None:
+    """The leading dimension of a model's first tensor input."""
+    return next((len(x) for x in inputs if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested), None)
 
 
 def _scalars(dataset: object) -> dict[str, Any]:
@@ -102,10 +117,10 @@ def _scalars(dataset: object) -> dict[str, Any]:
 
 
 class Surveyor:
-    def __init__(self, hooks: Hooks, stopwatch: Stopwatch) -> None:
+    def __init__(self, hooks: Hooks, stopwatch: Stopwatch, device: torch.device) -> None:
         self._survey = Survey(cores=usable_cores(), threads=torch.get_num_threads())
         self._stopwatch = stopwatch
-        self._device = torch.device("cpu")
+        self._device = device  # until the model shows its own
         self._graphs = compiled_graph_count()
         self._loaders: dict[LoaderKey, LoaderFacts] = {}
         self._last_epoch: dict[LoaderKey, tuple[weakref.ref[DataLoader[Any]], dict[str, Any]]] = {}
@@ -167,7 +182,6 @@ class Surveyor:
         parameter = next(parameter for parameter in model.parameters() if parameter.requires_grad)
         self._device = parameter.device
         images = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-        blocks = repeated_blocks(model)
         facts = ModelFacts(
             type(model).__name__,
             built_in=is_built_in(model),
@@ -175,7 +189,7 @@ class Surveyor:
             convolutions=any(isinstance(module, _CONVOLUTIONS) for module in model.modules()),
             image_convolutions=bool(images),
             channels_last=any(not module.weight.is_contiguous() for module in images),
-            blocks=blocks and _path(model, model.get_submodule(blocks[0])),
+            blocks=list(repeated_blocks(model)),
             own_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
             checkpointed=bool(getattr(model, "is_gradient_checkpointing", False)),
         )
@@ -201,6 +215,9 @@ class Surveyor:
             self._forward_at = stack
         if not survey.loop:
             self._note_surroundings(stack)
+            length = batch_length(inputs)
+            variables = ((name, value) for name, value, _ in _variables(int) if name.lower() in _BATCH_NAMES)
+            survey.batch_variable = next((pair for pair in variables if pair[1] == length), None)
 
     def _note_surroundings(self, stack: Stack) -> None:
         survey = self._survey
@@ -252,7 +269,7 @@ class Surveyor:
 
             free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
             survey.memory_bytes = int(USABLE_MEMORY_SHARE * min(free, info["total_bytes"]))
-        survey.total_steps = getattr(run, "total_steps", None)
+        survey.total_steps = run.meta["ranks"][0].get("total_steps")
         survey.compiled = compiled_graph_count() > self._graphs
         training = self._stopwatch.training_loaders()
         for key, loader in self._loaders.items():
