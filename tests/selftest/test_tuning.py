@@ -8,7 +8,7 @@ from nbtrain.tuning.settings.catalog import SETTINGS
 
 @pytest.mark.slow
 def test_on_the_simulated_gpu(card, monkeypatch):
-    card.kernel_ms = 2
+    card.kernel_ms = 5
     monkeypatch.setattr(SETTINGS["cudnn_benchmark"], "apply", lambda *_: None)
 
     found = {title: (passed, detail) for title, passed, detail in check_tuning(width=64, processes=False)}

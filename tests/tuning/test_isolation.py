@@ -179,5 +179,5 @@ def test_a_trial_that_hangs_ends_at_its_timeout_and_a_lock_is_named():
 
     with closing(Launcher(Call(lambda: time.sleep(300)), {}, "cpu")) as launcher:
         assert launcher(Request(timeout=0.5)).status == "timeout"
-    with pytest.raises(nbtrain.NbtrainError, match="`lock`.* cannot be sent to the trials"):
+    with pytest.raises(nbtrain.NbtrainError, match=r"`lock`.* cannot be sent to the trials"):
         nbtrain.tune(lambda: lock.locked(), live=False)

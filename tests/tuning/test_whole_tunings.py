@@ -64,7 +64,7 @@ def test_a_cell_is_tuned_live_and_the_kernel_stays_as_it_was(kernel, tmp_path):
     kernel.ok(SETUP)
     before, files = kernel.value("state()"), contents(tmp_path)
 
-    reply = kernel.ok(f"%%gputune -o tuning --settings persistent_workers --time-limit 100\n{CELL}")
+    reply = kernel.ok(f"%%gputune -o tuning --settings persistent_workers --time-limit 60\n{CELL}")
 
     assert kernel.value("tuning.best") == {"persistent_workers": True}, reply.displays[-1]["text/plain"]
     assert kernel.value("tuning.speedup") > 1.5

@@ -83,21 +83,21 @@ def _path(root: nn.Module, wanted: nn.Module) -> str | None:
 def repeated_blocks(module: nn.Module, path: str = "") -> dict[str, list[nn.Module]]:
     """The outermost runs of like blocks in lists of modules, by their expressions, as in ".layers[1:7]"."""
     found: dict[str, list[nn.Module]] = {}
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    children = [(f"[{index}]", child) for index, child in enumerate(module)] if is_list else []  # type: ignore[arg-type]
-    children = children or [
-        (f".{name}" if name.isidentifier() else f"[{name!r}]", child)
-        for name, child in module.named_children()
-    ]
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        is_list, children = True, [(f"[{index}]", child) for index, child in enumerate(module)]
+    else:
+        steps = (
+            (f".{name}" if name.isidentifier() else f"[{name!r}]", child)
+            for name, child in module.named_children()
+        )
+        is_list, children = False, list(steps)
     start = 0
     for _, group in itertools.groupby(children, key=lambda pair: type(pair[1])):
         run = list(group)
         blocks, stop = [child for _, child in run], start + len(run)
         # A single layer saves nothing, and a ModuleList cannot be called.
-        composite = any(True for _ in blocks[0].children()) and not isinstance(
-            blocks[0], nn.ModuleList | nn.ModuleDict
-        )
-        if is_list and len(run) > 1 and composite:
+        container = isinstance(blocks[0], nn.ModuleList | nn.ModuleDict)
+        if is_list and len(run) > 1 and list(blocks[0].children()) and not container:
             found[path + (f"[{start}:{stop}]" if len(run) < len(children) else "")] = blocks
         else:
             for step, child in run:
