@@ -50,6 +50,7 @@ class Options:
     find_syncs: bool = False
     total: int | None = None
     watch: tuple[str, ...] | None = None
+    data: bool = False
 
 
 def _identity(error: BaseException) -> object:

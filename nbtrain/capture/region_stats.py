@@ -158,6 +158,15 @@ class RegionStats:
         if own and now > self.overdue:
             self._idle()
 
+    def add(self, path: tuple[str, ...], times_ms: list[float]) -> None:
+        """Add calls that another process timed."""
+        node = self._root
+        with self._lock:
+            for name in path:
+                node = node.children.get(name) or self._grow(node, name)
+            for ms in times_ms:
+                node.host.add(ms)
+
     def collect(self) -> None:
         """Read the device times that are ready."""
         unread = self._unread

@@ -109,6 +109,16 @@ ALLOCATOR_RESETS = {
 GRAPH_REPLAY = PrivateName("torch._C", "_CUDAGraph.replay")
 # A kernel that spins for a number of cycles. torch's own tests of streams and events rest on it.
 SPIN = PrivateName("torch.cuda", "_sleep")
+# ---- Looking inside a DataLoader
+
+_LOADER = "torch.utils.data.dataloader"
+# Where a loader with no workers makes a batch.
+LOADER_OWN_FETCH = PrivateName(_LOADER, "_SingleProcessDataLoaderIter._next_data")
+# Where workers are sent their first tasks of an epoch, and where they are sent each one.
+WORKERS_RESET = PrivateName(_LOADER, "_MultiProcessingDataLoaderIter._reset")
+WORKERS_NEXT_TASK = PrivateName(_LOADER, "_MultiProcessingDataLoaderIter._try_put_index")
+# The iterator's attribute with each worker's queue: the one way to reach a worker that is already running.
+LOADER_TASK_QUEUES = "_index_queues"
 
 # ---- Ranks
 
@@ -159,6 +169,29 @@ def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
 def batches_ahead(iterator: Any) -> int:
     """How many batches an iterator has asked of its workers, and not handed out yet."""
     return iterator._send_idx - iterator._rcvd_idx  # type: ignore[no-any-return]
+
+
+def own_fetcher(iterator: Any) -> Any:
+    """What calls the dataset and the collate function, in a loader with no workers."""
+    return iterator._dataset_fetcher
+
+
+def dataset_and_workers(iterator: Any) -> tuple[Any, int]:
+    """An iterator keeps no reference to its loader."""
+    return iterator._dataset, iterator._num_workers
+
+
+def unfinished_tasks(iterator: Any) -> Any:
+    """The numbers of the workers' tasks whose batches the loop has not been given."""
+    return iterator._task_info
+
+
+def worker_fetcher_and_queue() -> tuple[Any, Any]:
+    """In a DataLoader's worker: its fetcher and its queue of results, which only its main loop holds."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name != "_worker_loop":
+        frame = frame.f_back
+    return frame.f_locals["fetcher"], frame.f_locals["data_queue"]
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,10 +47,18 @@ def frame(record: Record, table: str) -> pd.DataFrame:
         for name in logged.keys() & columns.keys():
             columns[f"measured/{name}"] = columns.pop(name)
         columns.update(logged)
+    if table == "slow_samples":
+        keys = [sample_index(text) for text in columns["index"]]
+        columns["index"] = np.array(keys, np.int64 if all(isinstance(key, int) for key in keys) else object)
     result = pd.DataFrame(columns, copy=False)
     if table in ("steps", "grad_norms", "metrics") and any("sharded_optimizers" in r.state for r in ranks):
         join_norms(record, table, result)
     return result
+
+
+def sample_index(text: str) -> int | str:
+    """An index of `slow_samples`, which is stored as text."""
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
 
 
 def _logged(ranks: list[RankRecord], steps: list[NDArray[Any]]) -> Arrays:

@@ -170,6 +170,27 @@ TABLES: dict[str, Columns] = {
         "calls": "int",
         **_floats("per_step", "host_ms"),
     },
+    # From `data=True`: totals for the run, over all workers. `part` is "sample" or "collate", and `loader` is
+    # a position in the state's `loading`. Line 0 is a function as a whole.
+    "data": {
+        **dict.fromkeys(("function", "label"), "text"),
+        **dict.fromkeys(("line", "calls"), "int"),
+        "self_ms": "float",
+        **dict.fromkeys(("code", "part"), "text"),
+        "loader": "int",
+    },
+    # Each loader's slowest samples. The index is text, since a dataset may have keys of any kind.
+    "slow_samples": {
+        "index": "text",
+        # Its slowest load, its fastest, and all of them.
+        **_floats("ms", "min_ms", "total_ms"),
+        "calls": "int",
+        # It was always the first sample that its process loaded, so its time includes any warm-up.
+        "first": "flag",
+        "loader": "int",
+        # For an iterable dataset, whose index is a position in this worker's stream.
+        "worker": "float",
+    },
     # The source around the rows of `lines`, with its indentation.
     "listing": {"label": "text", "line": "int", "code": "text"},
     # Not a total: the steps that a dive slowed, and in `turn`, the number of their sampling window.

@@ -42,6 +42,24 @@ class LoaderInfo(TypedDict, total=False):
     dataset: str  # class name
 
 
+class LoadingInfo(TypedDict, total=False):
+    """What `data=True` saw inside one DataLoader. Times are totals over all its workers."""
+
+    loader: LoaderInfo
+    style: str  # of the dataset: "map", "iterable", or "batched" where it has `__getitems__`
+    batches: int
+    loads: int  # calls into the dataset: samples, or batches where it is batched
+    traced_loads: int
+    load_ms: float  # in the dataset and the collate function
+    collate_ms: float
+    wait_ms: float  # the part of `load_ms` that was blocked, as on a disk, the network or a lock
+    core_wait_ms: (
+        float  # likewise, waiting for a free core; where the system does not say, it is in `wait_ms`
+    )
+    sample_ms: float  # the median sample
+    tracing_ms: float  # about what tracing cost, which is in no other figure
+
+
 class ModelInfo(TypedDict, total=False):
     name: str  # class name, under any DDP or compile wrapper
     variable: str  # the user's own name for it
@@ -137,6 +155,7 @@ class RankState(TypedDict, total=False):
     loaders: list[LoaderInfo]
     copies: list[CopyInfo]  # the slowest first
     host_phases_only: bool  # the device runs behind the host and has no timers, so steps are not split
+    loading: list[LoadingInfo]
     models: list[ModelInfo]
     optimizers: list[str]  # class names, by index
     optimizer_details: list[OptimizerInfo]  # in the order of their first updates

@@ -12,6 +12,7 @@ _SWITCHES = {
     "lines": "time and memory for each source line",
     "ops": "the top operators and kernels",
     "find_syncs": "hidden waits for the device, by source line",
+    "data": "inside the DataLoader and its workers: transforms, lines and the slowest samples",
 }
 _OFF_SWITCHES = {
     "live": "show nothing while it runs",

@@ -95,6 +95,7 @@ class profile:
     memory       True, False, or "exact" to count tensor bytes on the CPU
     modules, lines, ops, find_syncs
                  deep dives, each of which slows a few steps
+    data         look inside the DataLoader and its workers
     """
 
     def __init__(
@@ -117,9 +118,10 @@ class profile:
         lines: bool = False,
         ops: bool = False,
         find_syncs: bool = False,
+        data: bool = False,
     ) -> None:
         self._options = Options(device, sync, first_step, grad_norms, memory, modules, lines, ops, find_syncs)
-        self._options = dataclasses.replace(self._options, total=total, watch=_as_names(watch))
+        self._options = dataclasses.replace(self._options, total=total, watch=_as_names(watch), data=data)
         _check(name, self._options)
         check_live(live)
         self._name, self._live, self._report = name, live, report

@@ -111,6 +111,19 @@ class Run:
         return self._frame("syncs")
 
     @property
+    def data(self) -> pd.DataFrame:
+        """Time in each transform, line and collate function of the DataLoaders, from `data=True`."""
+        return self._frame("data")
+
+    @property
+    def slow_samples(self) -> pd.DataFrame:
+        """The samples that took longest to load, from `data=True`.
+
+        >>> loader.dataset[run.slow_samples["index"][0]]
+        """
+        return self._frame("slow_samples")
+
+    @property
     def findings(self) -> list[Finding]:
         """What is wrong and what to try, largest cost first."""
         from nbtrain.analysis.findings import find

@@ -16,6 +16,7 @@ from nbtrain.analysis.findings import (
     gradients,
     interruptions,
     launching,
+    loading,
     peers,
     shares,
     stalls,
@@ -44,6 +45,7 @@ def _in_each_stage(rule: RankRule) -> RankRule:
 
 RANK_RULES: tuple[RankRule, ...] = (
     waiting.data_bound,
+    loading.slow_samples,
     waiting.other_heavy,
     stalls.slow_steps,
     stalls.slowing_down,

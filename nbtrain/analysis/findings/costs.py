@@ -11,7 +11,8 @@ import numpy as np
 
 from nbtrain.analysis.breakdown import TRAINING, Breakdown
 from nbtrain.analysis.finding import Severity
-from nbtrain.analysis.findings.shares import MIN_STEPS, lasting_share
+from nbtrain.analysis.findings.shares import MIN_STEPS, largest_costs, lasting_share
+from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Flags, Floats, Window, median, zero_filled
 
 # A slow step takes this many times the typical one, and this much longer.
@@ -21,6 +22,8 @@ SLOW_MS = 10.0
 MIN_SHARE = 0.10
 # Below this share they are the machine's noise, and count as a phase's regular time.
 NOISE_SHARE = 0.02
+# Slow fetches in at most one of so many steps are named as steps, even in a run that waits for data anyway.
+FEW_FETCHES = 10
 
 HEAVY_SHARE = 0.25
 # Collating a batch and the Python between phases take a fair share of any tiny model's step. So a warning
@@ -119,7 +122,12 @@ class Costs:
             # collections inside it, since the garbage is its own.
             phase = max(found.phases, key=lambda name: found.phases[name].sum())
             belongs = found.cause == "gc" or (found.cause != "unknown" and self._lasts(found.lost))
-            if phase in ("data", "other") and belongs and self._weigh(self.left[phase]):
+            if (
+                phase in ("data", "other")
+                and belongs
+                and not self._few_fetches(found)
+                and self._weigh(self.left[phase])
+            ):
                 continue
             if lost_ms >= MIN_SHARE * self._steps_ms:
                 self.slow_steps.append(found)
@@ -151,6 +159,12 @@ class Costs:
                 rows &= ~window["epoch_start"]
             found.append(claim(phase, rows, phase))
         return [*found, claim("unknown", unexplained)]
+
+    def _few_fetches(self, found: SlowSteps) -> bool:
+        """Far fewer than the bursts of workers that cannot keep up, which come once in so many steps."""
+        workers = (training_loader(self._window.state) or {}).get("num_workers", 0)
+        count = int(largest_costs(found.lost).sum())
+        return found.cause == "data" and count * max(3 * workers, FEW_FETCHES) <= self._window.steady_count
 
     def _lasts(self, cost: Floats) -> bool:
         share = lasting_share(self._window, cost[self._window.steady])

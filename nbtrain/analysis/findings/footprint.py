@@ -154,7 +154,10 @@ def _shrink_advice(window: Window) -> str:
         and all(m.get("dtype") == "float32" and not m.get("autocast") for m in models)
     ):
         ways.append("use torch.autocast")
-    return f"{', '.join(ways)}, or recompute activations with torch.utils.checkpoint."
+    return (
+        f"{', '.join(ways)}, or recompute activations with torch.utils.checkpoint. "
+        "%%gputune --goal memory finds the largest batch that fits."
+    )
 
 
 def _unused(window: Window) -> tuple[float, float] | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.launching import busy_share, in_lockstep, phase_sum
+from nbtrain.analysis.findings.phrases import TRY_TUNE
 from nbtrain.analysis.findings.shares import lasting_share
 from nbtrain.analysis.window import Window, largest, median
 from nbtrain.record.state import Meta
@@ -121,6 +122,6 @@ def precision(window: Window, meta: Meta) -> Finding | None:
         f"{model.get('name', 'The model')} runs in float32, and {device.get('name', 'this GPU')} has tensor "
         f"cores for 16-bit numbers. Forward and backward take {share.fraction:.0%} of a training step.",
         {"dtype": "float32", "capability": device.get("capability"), "tf32": tf32, "share": share.fraction},
-        f"{advice} Results change slightly, so compare the loss curves.",
+        f"{advice} Results change slightly, so compare the loss curves. {TRY_TUNE}",
         gain_ms=gain * share.step_ms,
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
-from nbtrain.analysis.findings.phrases import name_line
+from nbtrain.analysis.findings.phrases import TRY_TUNE, name_line
 from nbtrain.analysis.findings.shares import Share, lasting_share
 from nbtrain.analysis.window import Floats, Window, measured, median, without
 from nbtrain.record.state import Meta
@@ -98,7 +98,7 @@ def _launch_advice(window: Window) -> str:
         ways.append(f"pass fused=True to {min(fusable)}")
     return (
         f"Launch fewer and larger kernels: {', or '.join(ways)}. "
-        "A sync inside the model looks the same; --find-syncs (find_syncs=True) tells them apart."
+        "A sync inside the model looks the same; --find-syncs (find_syncs=True) tells them apart. " + TRY_TUNE
     )
 
 

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from nbtrain.analysis.breakdown import Breakdown, Item
 
+TRY_DATA = "--data (data=True) shows which transform, line or sample takes the time."
+TRY_TUNE = "%%gputune (nbtrain.tune) tries such settings on the unchanged code, and measures the gain."
+
 
 def name_some(items: Sequence[object], limit: int = 4) -> str:
     """``"a, b and c"``, or ``"a, b, c, d and 60 more"``."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
 from nbtrain.analysis.findings.costs import MIN_SHARE, Costs, SlowSteps
-from nbtrain.analysis.findings.phrases import name_places, name_some, name_steps
+from nbtrain.analysis.findings.loading import slow_samples
+from nbtrain.analysis.findings.phrases import TRY_DATA, TRY_TUNE, name_places, name_some, name_steps
 from nbtrain.analysis.findings.shares import MIN_STEPS, REPEATS, largest_costs, period_of
 from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Window, median, zero_filled
@@ -52,10 +53,12 @@ class _Reading(NamedTuple):
 def slow_steps(window: Window, meta: Meta) -> Finding | None:
     """A few steps take much of the time. It names the cause that costs most."""
     costs = window.derive(Costs)
-    if not costs.slow_steps:
+    samples = slow_samples(window, meta)
+    found = [each for each in costs.slow_steps if not (each.cause == "data" and samples and samples.gain_ms)]
+    if not found:
         return None
     breakdown = costs.breakdown
-    worst, *others = sorted(costs.slow_steps, key=lambda each: -each.lost.sum())
+    worst, *others = sorted(found, key=lambda each: -each.lost.sum())
     reading = _read(window, worst)
     ms, rows = float(worst.lost.sum()), worst.lost > 0
     # The machine's own hiccups land among them. They are not listed, unless they add up.
@@ -70,6 +73,8 @@ def slow_steps(window: Window, meta: Meta) -> Finding | None:
             severity = "warning"
         look = f"Look at `{places[0].code}`. " if places[0].code else ""
         advice = look + (advice if reading.cause == "periodic" else "Do it less often, or after training.")
+    if worst.cause == "data" and not meta.get("options", {}).get("data"):
+        advice += f" {TRY_DATA}"
     if others:
         more = [f"{breakdown.share(float(each.lost.sum())):.0%} {_where(each.cause)}" for each in others]
         advice += f" Other slow steps lose {name_some(more)}."
@@ -110,7 +115,7 @@ def _read(window: Window, slow: SlowSteps) -> _Reading:
         restarts = bool(loader.get("num_workers") and not loader.get("persistent_workers"))
         advice = (
             f"The DataLoader starts its {format_count(loader.get('num_workers', 0), 'worker')} again for "
-            "every epoch: pass persistent_workers=True."
+            f"every epoch: pass persistent_workers=True. {TRY_TUNE}"
             if restarts
             else "The first batch of an epoch is not fetched ahead. Make epochs longer, or what starts one "
             "(shuffling, opening files) cheaper."

@@ -11,7 +11,8 @@ from nbtrain.analysis.breakdown import Item, name_gap
 from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.findings.copies import with_copies
 from nbtrain.analysis.findings.costs import HEAVY_SHARE, TYPICAL_MS, Costs
-from nbtrain.analysis.findings.phrases import name_places
+from nbtrain.analysis.findings.loading import look_inside, training_loading
+from nbtrain.analysis.findings.phrases import TRY_TUNE, name_places
 from nbtrain.analysis.findings.shares import MIN_STEPS, Share, largest_costs, lasting_share, period_of
 from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Window, zero_filled
@@ -68,7 +69,10 @@ def _loader_advice(window: Window, meta: Meta, loader: LoaderInfo | None, share:
         return f"Fetch batches ahead of the loop, with a DataLoader that has workers, or {_CHEAPER}."
     workers = loader.get("num_workers", 0)
     if workers and not loader.get("persistent_workers") and _waits_at_epoch_starts(window):
-        return "Most of the wait is the workers starting again for each epoch: pass persistent_workers=True."
+        return (
+            "Most of the wait is the workers starting again for each epoch: pass persistent_workers=True. "
+            + TRY_TUNE
+        )
     if loader.get("dataset") == "TensorDataset":
         return (
             f"The DataLoader (num_workers={workers}) takes samples one by one from tensors that are already "
@@ -76,8 +80,10 @@ def _loader_advice(window: Window, meta: Meta, loader: LoaderInfo | None, share:
             "then `x[i], y[i]`."
         )
     if share.ms < TYPICAL_MS and not workers:
-        return f"A batch is too quick to make for workers to help (num_workers=0): {_CHEAPER}."
-    return _worker_advice(window, meta, loader, share)
+        advice = f"A batch is too quick to make for workers to help (num_workers=0): {_CHEAPER}."
+    else:
+        advice = _worker_advice(window, meta, loader, share)
+    return f"{advice} {look_inside(window, meta)}".strip()
 
 
 def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share) -> str:
@@ -88,10 +94,16 @@ def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share)
     # Busy workers deliver one batch per step between them; with none, the wait is one batch's cost.
     batch_ms = share.step_ms * workers if workers else share.ms
     needed = max(math.ceil(batch_ms / max(share.step_ms - share.ms, 1e-3)), workers + 1, 2)
-    wanted = min(needed, cores or MAX_WORKERS, max(MAX_WORKERS, 2 * workers))
+    room, inside = cores or MAX_WORKERS, training_loading(window)
+    if inside is not None and inside.needed is not None:
+        # A worker needs no core while it waits for a disk or the network.
+        needed = max(inside.needed.workers, workers + 1)
+        room *= inside.needed.workers // inside.needed.cores
+    wanted = min(needed, room, max(MAX_WORKERS, 2 * workers))
     if wanted <= workers:
-        room = f" for {format_count(cores, 'usable core')}" if cores else ""
-        return f"The DataLoader has num_workers={workers}{room}, so more will not help: {_CHEAPER}."
+        usable = f" for {format_count(cores, 'usable core')}" if cores else ""
+        unless = "" if inside else " unless they mostly wait for a disk or the network"
+        return f"The DataLoader has num_workers={workers}{usable}, so more will not help{unless}: {_CHEAPER}."
     settings = [f"num_workers={wanted}"]
     if not loader.get("persistent_workers"):
         settings.append("persistent_workers=True")
@@ -99,12 +111,15 @@ def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share)
         settings.append("pin_memory=True")
     advice = f"The DataLoader has num_workers={workers}: pass {', '.join(settings)}."
     # The sampler that torch gives an IterableDataset.
-    if not workers and loader.get("sampler") == "_InfiniteConstantSampler":
+    iterable = loader.get("sampler") == "_InfiniteConstantSampler"
+    if iterable and not workers:
         advice += (
             " An IterableDataset must split its samples by torch.utils.data.get_worker_info(), "
             "or every worker yields all of them."
         )
-    return advice if wanted >= needed else f"{advice} That may not hide all of it, so also {_CHEAPER}."
+    if wanted < needed:
+        advice += f" That may not hide all of it, so also {_CHEAPER}."
+    return advice if iterable else f"{advice} {TRY_TUNE}"
 
 
 def _waits_at_epoch_starts(window: Window) -> bool:

@@ -61,6 +61,18 @@ def log_value(recorder: Recorder, name: str, value: float | Tensor | None) -> No
         recorder.post(lambda: log_value(recorder, name, kept))
 
 
+def _not_a_dict(values: Any) -> ArgumentTypeError:
+    return ArgumentTypeError(f"log takes a dict or keywords, as in log(loss=0.5), not {values!r:.60}")
+
+
+def _log_in_worker(worker: active.Worker, values: Any, named: dict[str, Any]) -> None:
+    if values is not None and not isinstance(values, Mapping):
+        raise _not_a_dict(values)
+    for name, value in {**(values or {}), **named}.items():
+        if (checked := _checked(name, value)) is not None:
+            worker.log(name, checked)
+
+
 @uncompiled
 def log(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     """Attach numbers or one-element tensors to the current step. Outside a profile it does nothing.
@@ -70,11 +82,15 @@ def log(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         nbtrain.log(accuracy=correct.mean())
         nbtrain.log({"val/loss": 0.42})
     """
-    if is_dynamo_compiling() or not active.recorders:
+    if is_dynamo_compiling():
+        return
+    if not active.recorders:
+        if active.worker is not None and active.worker.recording:
+            _log_in_worker(active.worker, values, named)
         return
     if values is not None:
         if not isinstance(values, Mapping):
-            raise ArgumentTypeError(f"log takes a dict or keywords, as in log(loss=0.5), not {values!r:.60}")
+            raise _not_a_dict(values)
         named = {**values, **named}
     dynamo = set_dynamo(None)
     try:

@@ -38,14 +38,14 @@ class region:
     @uncompiled
     def __enter__(self) -> None:
         if not is_dynamo_compiling():
-            for recorder in active.recorders:
-                recorder.regions.enter(self, self._name, self._memory)
+            for regions in active.regions:
+                regions.enter(self, self._name, self._memory)
 
     @uncompiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if not is_dynamo_compiling():
-            for recorder in active.recorders:
-                recorder.regions.exit(self)
+            for regions in active.regions:
+                regions.exit(self)
 
     def __call__(self, fn: F) -> F:
         name, memory = self._name, self._memory

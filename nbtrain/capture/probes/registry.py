@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from nbtrain.capture.dives.data.probe import DataProbe, WorkerCallProbe
 from nbtrain.capture.dives.lines.dive import LineDive
 from nbtrain.capture.dives.modules.dive import ModuleDive
 from nbtrain.capture.dives.ops import OpDive
@@ -31,6 +32,8 @@ from nbtrain.capture.recorder import Recorder
 # A probe may use those before it, through `recorder.probes`.
 PROBES: list[type[Probe]] = [
     FetchProbe,
+    DataProbe,
+    WorkerCallProbe,
     BatchIndexProbe,
     ForwardProbe,
     AutocastProbe,
