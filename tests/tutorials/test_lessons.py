@@ -84,6 +84,7 @@ def test_03_the_loader_is_blamed_and_both_fixes_feed_the_same_samples(check):
     check(
         "03",
         "kinds(plain)[0] == 'data_bound' and 'num_workers=' in plain.findings[0].advice",
+        "inside.data.function[0] == 'decode' and inside.data.code[0] == 'return np.array(image)'",
         "workers.meta['ranks'][0]['loaders'][0]['num_workers'] == 2",
         "same_losses(plain, workers) and same_losses(plain, cached)",
         "device == 'cuda' or 'data_bound' not in kinds(cached)",

@@ -192,13 +192,16 @@ class BatchTimer:
 
         def end() -> BatchReport:
             vars(fetcher).update({name: source, "collate_fn": collate})
-            idle = max(clock.now() - began - (time.thread_time() - cpu), 0.0)
-            report = BatchReport(style=style, wait_s=idle)
-            if queued is not None and (since := _core_wait_s()) is not None:
-                report.core_wait_s = min(since - queued, idle)
-                report.wait_s -= report.core_wait_s
+            wall_s, cpu_s, since = clock.now() - began, time.thread_time() - cpu, _core_wait_s()
+            report = BatchReport(style=style)
             self._collate.end_batch(report)
             times = self._samples.end_batch(report)
+            # The waits fell on our own work too, which the calls' times leave out.
+            share = sum(calls.seconds for calls in report.calls.values()) / wall_s if wall_s else 0.0
+            report.wait_s = share * max(wall_s - cpu_s, 0.0)
+            if queued is not None and since is not None:
+                report.core_wait_s = min(share * (since - queued), report.wait_s)
+                report.wait_s -= report.core_wait_s
             if style == "iterable":
                 self._positions[fetcher] = timed.position
             if style != "batched" and times:
