@@ -397,7 +397,8 @@ def test_slow_samples_that_the_loop_hardly_waits_for_or_a_slow_first_one_are_no_
     assert "slow_samples" not in kinds(run)
 
 
-def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path):
+def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.thread_time", lambda: 0.0)
     run = profiled(DataLoader(Photos(160), 8), step_ms=7)
     text = " ".join(str(run).split())
     assert "Inside the loader (75% is in Blur.__call__" in text
