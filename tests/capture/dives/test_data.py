@@ -277,7 +277,7 @@ def test_untraced_samples_are_scaled_up_except_the_slow_ones(ticking, monkeypatc
 
 def test_quick_samples_are_mostly_left_untraced():
     with quiet(data=True) as run:
-        for _ in DataLoader(TensorDataset(torch.ones(20_000, 1)), 500):
+        for _ in DataLoader(TensorDataset(torch.ones(20_000, 1)), 500, collate_fn=len):
             pass
     (info,) = state(run)["loading"]
     assert 0 < info["traced_loads"] < info["loads"] / 2 == 10_000
@@ -399,6 +399,7 @@ def test_slow_samples_that_the_loop_hardly_waits_for_or_a_slow_first_one_are_no_
 
 def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path, monkeypatch):
     monkeypatch.setattr("time.thread_time", lambda: 0.0)
+    monkeypatch.setattr(timer, "_core_wait_s", lambda: None)
     run = profiled(DataLoader(Photos(160), 8), step_ms=7)
     text = " ".join(str(run).split())
     assert "Inside the loader (75% is in Blur.__call__" in text
