@@ -31,6 +31,7 @@ class Source:
 
     @classmethod
     def of(cls, frame: Frame) -> Source:
+        linecache.checkcache(frame.filename)  # a file may have been edited since it was last read
         return cls(frame.place.rpartition(", line")[0], "".join(linecache.getlines(frame.filename)))
 
     @functools.cached_property

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 import torch
 
+from nbtrain.jobs.output.stacks import Frame
 from nbtrain.tuning.editor import Source
 from tests.tuning.support import Here, pasted
 
@@ -179,6 +180,13 @@ def test_without_a_loader_the_batch_size_is_a_variable(edited):
 
     assert code == "# cell 2: replace line 4\nbatch_size = 24  # rows"
     assert len(after["x"]) == 24
+
+
+def test_a_file_that_was_edited_is_read_again(tmp_path):
+    path = tmp_path / "train.py"
+    for text in ("first = 1\n", "and_then = 2\n"):
+        path.write_text(text)
+        assert Source.of(Frame(str(path), 1, "<module>")) == Source("train.py", text)
 
 
 def test_what_cannot_be_found_is_said_in_a_comment(edited):
