@@ -19,7 +19,8 @@ class Finding:
     in the user's code or model. `rank` is None when the finding holds for several ranks, which
     `evidence["ranks"]` then lists. For a finding about time, `gain` is the largest share of the wall time
     that a fix could save, from 0 to 1, and `gain_ms` is that time divided by the number of steps. No two
-    findings' gains hold the same time.
+    findings' gains hold the same time. `cause` is the kind of the finding that explains this one, and comes
+    just before it.
     """
 
     kind: str
@@ -31,6 +32,7 @@ class Finding:
     rank: int | None = None
     gain: float | None = None
     gain_ms: float | None = None
+    cause: str | None = None
 
     @property
     def max_speedup(self) -> float | None:
@@ -48,9 +50,9 @@ class Finding:
 
     def __repr__(self) -> str:
         lines = [
-            f"[{self.severity}] {self.kind}: {self.message}",
+            f"[{self.severity}] {self.kind}{f' (from {self.cause})' if self.cause else ''}: {self.message}",
             f"At {self.location}" if self.location else "",
-            self.advice,
+            "" if self.cause else self.advice,
             self.gain_text,
         ]
         return "\n  ".join(line for line in lines if line)

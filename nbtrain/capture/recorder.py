@@ -157,7 +157,8 @@ class Recorder:
         try:
             yield
         finally:
-            self.log.switch(*resume)
+            if self.log.phase == OVERHEAD:  # after an interrupt, this may run much later
+                self.log.switch(*resume)
 
     def post(self, action: Callable[[], None]) -> None:
         """Run `action` on the training thread: now if this is it, else at the next tick."""

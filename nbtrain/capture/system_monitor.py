@@ -9,6 +9,8 @@ import contextlib
 import multiprocessing.process
 import threading
 import time
+from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +25,8 @@ _AGE_SHARE = 1 / 500
 # CPU time is counted in ticks of 10 ms, so a shorter span says nothing.
 _MIN_LOAD_SPAN_S = 0.1
 _STOP_TIMEOUT_S = 5.0
+# The kernel walks a worker's pages to count its own, which may take this share of one core.
+_PRIVATE_BUDGET = 0.05
 
 
 def interval_at(age_s: float) -> float:
@@ -92,6 +96,7 @@ class _ProcessLoad:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
+        self._next_private = 0.0
         self._workers: dict[int, psutil.Process] = {}
         self._at, self._cpu_s = time.perf_counter(), time.process_time()
         self._workers_cpu_s = {pid: cpu_s for pid, (_, cpu_s) in self._read_workers().items()}
@@ -101,6 +106,7 @@ class _ProcessLoad:
         workers = self._read_workers()
         if workers:
             values["workers_rss_bytes"] = sum(rss for rss, _ in workers.values())
+            values.update(self._private_bytes(workers))
         at, cpu_s = time.perf_counter(), time.process_time()
         if (span := at - self._at) >= _MIN_LOAD_SPAN_S:
             values["cpu_percent"] = 100 * (cpu_s - self._cpu_s) / span
@@ -110,6 +116,20 @@ class _ProcessLoad:
                 values["workers_cpu_percent"] = 100 * spent / span
             self._at, self._cpu_s, self._workers_cpu_s = at, cpu_s, totals
         return values
+
+    def _private_bytes(self, pids: Iterable[int]) -> dict[str, float]:
+        """RSS does not rise when a worker copies a page of its parent's. psutil's USS counts mapped files."""
+        began, total = time.thread_time(), 0
+        if time.perf_counter() < self._next_private:
+            return {}
+        try:
+            for pid in pids:
+                text = Path(f"/proc/{pid}/smaps_rollup").read_text(encoding="ascii")
+                total += 1024 * int(text.partition("Private_Dirty:")[2].split()[0])
+        except (OSError, IndexError):  # not Linux, or the worker has ended
+            return {}
+        self._next_private = time.perf_counter() + (time.thread_time() - began) / _PRIVATE_BUDGET
+        return {"workers_private_bytes": total}
 
     def _read_workers(self) -> dict[int, tuple[int, float]]:
         known, self._workers = self._workers, {}

@@ -37,6 +37,19 @@ def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def visible_variables() -> dict[str, Any]:
+    """The variables of the user's running functions, the attributes of their `self`, and the globals."""
+    frames = list(user_frames())[:_MAX_FRAMES]
+    found: dict[str, Any] = {}
+    for space in [*map(variables_of, frames), *(frame.f_globals for frame in frames)]:
+        for name, value in list(space.items()):
+            if isinstance(name, str) and not name.startswith("_"):
+                found.setdefault(name, value)
+        for name, value in list(getattr(space.get("self"), "__dict__", {}).items()):
+            found.setdefault(f"self.{name}", value)
+    return found
+
+
 def name_of(target: object) -> str | None:
     """The variable that holds `target`, or an attribute of `self` that does.
 

@@ -204,6 +204,21 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def node_shape(node: Any, output: int = 0) -> list[int]:
+    """The shape of a tensor that the node's operator made."""
+    return list(node._input_metadata[output].shape)
+
+
+def saved_setting(node: Any, name: str) -> Any:
+    """A plain argument that the node's operator was given, such as "dim"."""
+    return getattr(node, f"_saved_{name}")
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place, but not with one through `.data`. Reading it needs no sync."""
+    return tensor._version
+
+
 def compilations() -> Any:
     """Dynamo's list of its latest compilations. Importing Dynamo to ask would take seconds."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "_compilation_metrics", ())

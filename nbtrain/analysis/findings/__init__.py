@@ -11,17 +11,21 @@ from typing import Any
 
 from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.findings import (
+    batches,
+    curves,
     footprint,
     gpu,
     gradients,
     interruptions,
     launching,
     loading,
+    loop_bugs,
     peers,
     shares,
     stalls,
     waiting,
 )
+from nbtrain.analysis.findings.causes import fold_symptoms
 from nbtrain.analysis.findings.gains import drop_overlaps, with_gain
 from nbtrain.analysis.findings.phrases import name_ranks
 from nbtrain.analysis.window import Window, split_stages
@@ -44,6 +48,16 @@ def _in_each_stage(rule: RankRule) -> RankRule:
 
 
 RANK_RULES: tuple[RankRule, ...] = (
+    loop_bugs.gradients_not_cleared,
+    loop_bugs.gradients_discarded,
+    loop_bugs.not_optimized,
+    loop_bugs.suspect_loss,
+    loop_bugs.eval_mode,
+    loop_bugs.graph_retained,
+    loop_bugs.anomaly_mode,
+    _in_each_stage(curves.lr_collapsed),
+    batches.duplicate_samples,
+    batches.same_order,
     waiting.data_bound,
     loading.slow_samples,
     waiting.other_heavy,
@@ -57,16 +71,21 @@ RANK_RULES: tuple[RankRule, ...] = (
     launching.launch_bound,
     launching.host_sync,
     footprint.memory_leak,
+    loop_bugs.eval_builds_graph,
+    batches.worker_memory,
     footprint.memory_pressure,
     footprint.fragmentation,
     gradients.non_finite,
     _in_each_stage(gradients.grad_spike),
     gradients.no_gradient,
+    _in_each_stage(curves.diverging),
+    _in_each_stage(curves.not_learning),
     gpu.throttled,
     gpu.precision,
     shares.not_enough_steps,
 )
 JOB_RULES: tuple[JobRule, ...] = (
+    batches.uneven_ranks,
     peers.no_gradient_sync,
     peers.unsharded_data,
     peers.shared_device,
@@ -93,7 +112,7 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
     if len(windows) > 1:
         of_job = filter(None, (_apply(rule, windows, record.meta) for rule in JOB_RULES))
         found += (with_gain(finding, windows) for finding in of_job)
-    return drop_overlaps(sorted(found, key=_order), windows)
+    return fold_symptoms(drop_overlaps(sorted(found, key=_order), windows))
 
 
 def find_non_finite(record: Record) -> Finding | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrain.analysis.finding import Finding
+from nbtrain.analysis.findings.curves import other_groups_rate
 from nbtrain.analysis.findings.phrases import name_some, name_steps
 from nbtrain.analysis.findings.shares import MIN_STEPS
 from nbtrain.analysis.window import Window, measured, median
@@ -160,17 +161,21 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
     )
 
 
-def _another_group_has_a_rate(window: Window) -> bool:
-    """`lr` is only the first parameter group's, and a rate of 0 is one way to freeze a backbone."""
-    metrics = window.rank["metrics"].columns(("name", "value"))
-    return any(name.startswith("lr/group") for name in set(metrics["name"][metrics["value"] > 0]))
+def _without_cancelled_biases(window: Window, names: list[str]) -> list[str]:
+    """A bias cancels out of a difference, such as a WGAN critic's loss, while its layer's weight learns."""
+    if not names:
+        return []
+    table = window.rank["grad_norms"]
+    rows = table.columns(("layer", "grad_norm"), max(len(table) - _RECENT_LAYER_ROWS, 0))
+    learning = set(rows["layer"][rows["grad_norm"] > 0])
+    return [name for name in names if not (name.endswith("bias") and f"{name[:-4]}weight" in learning)]
 
 
 def no_gradient(window: Window, meta: Meta) -> Finding | None:
     """Parameters that an optimizer holds never change."""
     if window.start + len(window) < LEARNING_STEPS:
         return None
-    if names := window.state.get("no_gradient"):
+    if names := _without_cancelled_biases(window, window.state.get("no_gradient", [])):
         advice = (
             "Look for a layer that forward never calls, or for .detach(), .data or torch.no_grad() on the "
             "way to the loss. If this is meant, call requires_grad_(False) on them."
@@ -194,7 +199,7 @@ def no_gradient(window: Window, meta: Meta) -> Finding | None:
         values = measured(window[column])
         # A model that has fitted its data, or a schedule that has ended, may be at zero late in a run.
         if not window.start and len(values) >= MIN_STEPS and not values.any():
-            if column == "lr" and _another_group_has_a_rate(window):
+            if column == "lr" and other_groups_rate(window):
                 continue
             message = f"The {what} was 0 in all {len(values):,} steps, so the model does not learn."
             return Finding("no_gradient", "warning", message, {column: 0.0}, advice)

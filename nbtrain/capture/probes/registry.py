@@ -24,6 +24,11 @@ from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.gc_and_compile import PauseProbe
 from nbtrain.capture.probes.grad_scaler import ScalerProbe
 from nbtrain.capture.probes.gradients.monitor import GradientProbe
+from nbtrain.capture.probes.learning.batches import BatchCheck
+from nbtrain.capture.probes.learning.clearing import ClearingCheck
+from nbtrain.capture.probes.learning.losses import GraphCheck
+from nbtrain.capture.probes.learning.modes import EvalModeCheck, ValidationCheck
+from nbtrain.capture.probes.learning.unoptimized import UpdateCheck
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.probes.trackers import TrackerProbe
 from nbtrain.capture.probes.watch import PrintProbe, WatchProbe
@@ -49,6 +54,12 @@ PROBES: list[type[Probe]] = [
     PauseProbe,
     CollectiveProbe,
     ReplicaProbe,
+    GraphCheck,
+    ClearingCheck,
+    UpdateCheck,
+    EvalModeCheck,
+    ValidationCheck,
+    BatchCheck,
     # In the order of their sampling windows. Only the first sees the code before the loop.
     LineDive,
     ModuleDive,

@@ -138,7 +138,7 @@ class Feed:
         if running and _has_non_finite(self.frame) and (first := find_non_finite(record)):
             found = [first, *(finding for finding in found if finding.kind != first.kind)]
         # Findings that only inform can wait for the report.
-        self._findings = [finding for finding in found if finding.severity != "info"]
+        self._findings = [finding for finding in found if finding.severity != "info" and not finding.cause]
 
 
 def _has_non_finite(frame: Frame) -> bool:

@@ -49,6 +49,7 @@ class Callout:
     location: str = ""
     evidence: str = ""
     quoted: str = ""  # the user's own text, such as an exception's
+    symptoms: Sequence[str] = ()  # what else it explains
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ def _callout(callout: Callout) -> list[str]:
         f"At {callout.location}." if callout.location else "",
         " ".join(filter(None, [callout.advice, callout.gain])),
         f"Evidence: {callout.evidence}" if callout.evidence else "",
+        *(f"It explains: {symptom}" for symptom in callout.symptoms),
     ):
         lines += _wrap(text, "  ", "  ")
     return lines

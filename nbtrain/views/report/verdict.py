@@ -131,7 +131,13 @@ def _about_the_crash(subject: Subject) -> Finding | None:
 def findings(subject: Subject) -> Section | None:
     shown = _about_the_crash(subject)
     found = [finding for finding in subject.findings if finding is not shown]
-    blocks: list[Block] = [_callout(finding) for finding in found[:MAX_FINDINGS]]
+    symptoms, found = [each for each in found if each.cause], [each for each in found if not each.cause]
+    blocks: list[Block] = [
+        replace(
+            _callout(finding), symptoms=[clip(s.message, 300) for s in symptoms if s.cause == finding.kind]
+        )
+        for finding in found[:MAX_FINDINGS]
+    ]
     if len(found) > MAX_FINDINGS:
         blocks.append(Prose(f"{len(found) - MAX_FINDINGS} more are in run.findings."))
     if not found and subject.record.status in ("finished", "running") and len(subject.rank["steps"]):

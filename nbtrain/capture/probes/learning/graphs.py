@@ -1,0 +1,120 @@
+"""Reads autograd's graph before a backward pass, and finds losses that cannot be what was meant."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nbtrain.devices.torch_compat import node_shape, saved_setting
+
+MAX_NODES = 50_000
+_RESHAPES = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze", "Slice"}
+    | {"Select", "Clone", "ToCopy", "Alias", "Expand"}
+)
+# A loss, and the activation that it applies by itself or cannot take.
+_MISMATCHES = {
+    ("LogSoftmax", "Softmax"): "softmax_twice",
+    ("BinaryCrossEntropyWithLogits", "Sigmoid"): "sigmoid_twice",
+    ("NllLoss", "Softmax"): "probabilities_to_nll",
+}
+_ELEMENTWISE_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
+
+
+def nodes_of(roots: Sequence[Any]) -> list[Any]:
+    """The graph's nodes, from the roots backward."""
+    nodes = [node for root in roots if (node := getattr(root, "grad_fn", None)) is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen and len(nodes) < MAX_NODES:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
+def leaves_of(nodes: Sequence[Any]) -> list[Tensor]:
+    """The tensors whose `.grad` the backward pass fills."""
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
+def operation_of(node: Any) -> str:
+    """ "Softmax" for a `SoftmaxBackward0`."""
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _parents(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def _before_reshapes(node: Any) -> Any:
+    while operation_of(node) in _RESHAPES and len(parents := _parents(node)) == 1:
+        node = parents[0]
+    return node
+
+
+def loss_fault(nodes: Sequence[Any]) -> dict[str, Any] | None:
+    return next(_activations_twice(nodes), None) or next(_broadcasts(nodes), None)
+
+
+def _activations_twice(nodes: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    losses = {loss for loss, _ in _MISMATCHES}
+    for node in nodes:
+        if (loss := operation_of(node)) in losses and (first := node.next_functions[0][0]) is not None:
+            source = _before_reshapes(first)
+            fault = _MISMATCHES.get((loss, operation_of(source)))
+            # A softmax over one dimension may feed a loss over another.
+            if fault and (loss != "LogSoftmax" or _classes(node) == _classes(source)):
+                yield {"fault": fault}
+
+
+def _classes(softmax: Any) -> int:
+    dimension: int = saved_setting(softmax, "dim")
+    # A negative dimension comes back as an unsigned number.
+    return (node_shape(softmax) or [1])[dimension - 2**64 if dimension >= 2**63 else dimension]
+
+
+def _stretched(node: Any) -> list[int] | None:
+    """The shape, (N, 1) or (N,), of a tensor that the loss sees as (N, N)."""
+    if operation_of(node) != "Expand":
+        return None
+    return _if_vector(list(saved_setting(node, "self_sym_sizes")), node_shape(node))
+
+
+def _if_vector(before: list[int], after: list[int]) -> list[int] | None:
+    square = len(after) == 2 and after[0] == after[1] > 1
+    return before if square and before in ([after[0], 1], [after[0]]) else None
+
+
+def _broadcasts(nodes: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    for node in nodes:
+        if operation_of(node) in _ELEMENTWISE_LOSSES:
+            for shape in filter(None, map(_stretched, _parents(node))):
+                yield {"fault": "broadcast", "shape": shape}
+    differences = [node for node in nodes if operation_of(node) == "Sub"]
+    square = [node for node in differences if len(shape := node_shape(node)) == 2 and shape[0] == shape[1]]
+    stretched = {node: shapes for node in square if (shapes := list(filter(None, _vectors_into(node))))}
+    # Ranking losses and kernel distances compare the predictions with each other, on purpose.
+    if not stretched or any(len(shapes) > 1 for shapes in stretched.values()):
+        return
+    users = defaultdict(list)
+    for node in nodes:
+        for parent in _parents(node):
+            users[parent].append(node)
+    for node, shapes in stretched.items():
+        for size in users[node] if len(_parents(node)) == 1 else ():
+            totals = users[size] if operation_of(size) in ("Pow", "Abs", "Mul") else ()
+            is_square = operation_of(size) != "Mul" or _parents(size) == [node, node]
+            if is_square and any(operation_of(t) in ("Mean", "Sum") and not node_shape(t) for t in totals):
+                yield {"fault": "broadcast", "shape": shapes[0]}
+
+
+def _vectors_into(node: Any) -> Iterator[list[int] | None]:
+    for parent, output in node.next_functions:
+        if parent is not None and operation_of(parent) != "AccumulateGrad":
+            shape = node_shape(parent, output)
+            is_row = shape == [1, node_shape(node)[0]]
+            yield _stretched(parent) or _if_vector(shape[1:] if is_row else shape, node_shape(node))
