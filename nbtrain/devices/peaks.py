@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 from nbtrain.devices.base import Reading
@@ -56,6 +57,18 @@ class SharedCounter:
             if reserved is not None and reserved > tally.reserved:
                 tally.reserved = reserved
         return sample
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """No watch gets the peak of this block."""
+        with self.lock:
+            if self.tallies:
+                self.take()
+            try:
+                yield
+            finally:
+                if self.tallies:
+                    self.counter.take()
 
     def join(self, tally: _Tally) -> Sample:
         with self.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 
@@ -63,6 +64,14 @@ class RssCounter:
         level = psutil.Process().memory_info().rss
         before, self._lifetime_peak = self._lifetime_peak, _lifetime_peak()
         return max(level, self._lifetime_peak if self._lifetime_peak > before else 0), level, None, None
+
+
+def release_freed_memory() -> None:
+    """Have glibc's allocator give freed memory back to the system, which it seldom does by itself."""
+    # Python's cache of attribute names keeps strings that are scattered over the freed blocks.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _lifetime_peak() -> int:

@@ -6,7 +6,6 @@ It follows the garbage collector's references, so no property, `__getitem__` or 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import inspect
 import sys
@@ -18,17 +17,14 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from nbtrain.devices.torch_compat.tensors import inner_tensors, saved_by
+
 # These belong to the whole program, so references to them are not followed.
 _GLOBAL_TYPES = (type, types.ModuleType, types.CodeType, types.FrameType)
 # The garbage collector does not see all that these hold.
 _OPAQUE = (torch.Tensor, torch.UntypedStorage, types.TracebackType, types.GeneratorType)
 _PLAIN = (list, tuple, dict)
 _REPORTED_WHEN_SHARED = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
-    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
-}
 
 
 @dataclass(frozen=True)
@@ -99,10 +95,8 @@ class StorageWalker:
                 pending.extend(self._graph_tensors(item.grad_fn))
             if (item.is_leaf or item.retains_grad) and item.grad is not None:
                 pending.append(item.grad)
-            if item.layout in _SPARSE_PARTS:
-                pending.extend(getattr(item.detach(), part)() for part in _SPARSE_PARTS[item.layout])
-            elif hasattr(kind, "__tensor_flatten__"):
-                pending.extend(getattr(item, name) for name in item.__tensor_flatten__()[0])
+            if (inner := inner_tensors(item)) is not None:
+                pending.extend(inner)
             else:
                 self._count(item.untyped_storage(), item.device, claim)
         elif kind is torch.UntypedStorage:
@@ -131,20 +125,7 @@ class StorageWalker:
                 continue
             self._nodes[id(node)] = node
             nodes.extend(parent for parent, _ in node.next_functions)
-            kind: type = type(node)
-            for name in saved_names(kind):
-                with contextlib.suppress(RuntimeError):
-                    saved = getattr(node, name)
-                    # An older torch has no `data`, and its graphs go uncounted.
-                    yield from (
-                        getattr(one, "data", None) for one in (saved if type(saved) is tuple else [saved])
-                    )
-
-
-@functools.lru_cache(maxsize=512)
-def saved_names(kind: type) -> list[str]:
-    """The attributes through which a kind of autograd node shows what it saved, without unpacking it."""
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+            yield from saved_by(node)
 
 
 def _share(owner: Claim, other: Claim) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from nbtrain import devices
+from nbtrain.devices.torch_compat.training import DYNAMO_MODULE
 from nbtrain.selftest.base import Check, NotApplicable, Result
 from nbtrain.selftest.workloads import Workloads, workloads_for
 
@@ -119,7 +120,7 @@ def _context() -> Any:
     # import that asks whether there is a GPU does not start CUDA in that process.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nbtrain.selftest", "torch._dynamo"])
+    context.set_forkserver_preload(["nbtrain.selftest", DYNAMO_MODULE])
     return context
 
 

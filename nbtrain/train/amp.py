@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nbtrain.devices.torch_compat import loss_scale
 from nbtrain.errors import ArgumentError, ArgumentTypeError, NbtrainWarning
 from nbtrain.train.norms import Parameters, grad_norm, listed_parameters
 from nbtrain.train.reporting import publish
@@ -185,6 +186,7 @@ class AmpStep:
         """A copy of the scale on its device, or None with no scaler."""
         if not self.scaler.is_enabled():
             return None
-        # Private, because `get_scale()` waits for the device; that is the fallback.
-        scale = getattr(self.scaler, "_scale", None)
-        return self.scaler.get_scale() if scale is None else scale.clone()
+        with suppress(AttributeError):
+            if (scale := loss_scale(self.scaler)) is not None:
+                return scale.clone()
+        return self.scaler.get_scale()  # this waits for the device

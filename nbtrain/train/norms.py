@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
 from nbtrain.capture.probes.gradients.norms import tensor_norms, total_norm
+from nbtrain.devices.torch_compat.training import FLATTEN_TENSORS
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.record.model import RankRecord
 from nbtrain.train.reporting import publish
@@ -26,8 +27,6 @@ Parameters: TypeAlias = "nn.Module | torch.optim.Optimizer | Tensor | Iterable[T
 MAX_MEAN_SIZE = 4096
 MAX_TOTAL_SIZE = 1 << 21
 _kind = attrgetter("__class__", "is_cpu", "layout")
-# Private, but it reshapes and joins in one call, where Python would take one for each tensor.
-_flatten = getattr(torch._utils, "_flatten_dense_tensors", None)
 
 # Each run counts afresh, so that its first call is measured.
 _calls_in_run: WeakKeyDictionary[RankRecord, Counter[str]] = WeakKeyDictionary()
@@ -63,14 +62,19 @@ def grad_norm(parameters: Parameters, norm_type: float | str = 2) -> Tensor:
 
 def _joined_if_small(gradients: list[Tensor]) -> list[Tensor]:
     """The CPU has no fused norm, so for small tensors one copy costs less than a call for each."""
-    if not gradients or not gradients[0].is_cpu or _flatten is None:
+    if (
+        not gradients
+        or not gradients[0].is_cpu
+        or is_dynamo_compiling()
+        or (flatten := FLATTEN_TENSORS.get_or(None)) is None
+    ):
         return gradients
     if set(map(_kind, gradients)) != {(Tensor, True, torch.strided)}:
         return gradients
     if sum(map(Tensor.numel, gradients)) > min(MAX_MEAN_SIZE * len(gradients), MAX_TOTAL_SIZE):
         return gradients
     with torch.no_grad():
-        return [_flatten(gradients)]
+        return [flatten(gradients)]
 
 
 def _rescaled_norm(gradients: list[Tensor], p: float) -> Tensor:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbtrain.devices.torch_compat import COMPILED_CHILD
 from nbtrain.errors import ArgumentError
 from nbtrain.train.wrappers import require_module, unwrap
 
@@ -159,7 +160,7 @@ def _without_decay(model: nn.Module) -> Iterator[nn.Parameter]:
         elif named:
             prefixes = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
             for name, parameter in part.named_parameters(remove_duplicate=False):
-                if f"{name}.".replace("_orig_mod.", "").startswith(prefixes):
+                if f"{name}.".replace(f"{COMPILED_CHILD}.", "").startswith(prefixes):
                     yield parameter
 
 

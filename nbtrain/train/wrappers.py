@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbtrain.devices.torch_compat import COMPILED_CHILD, own_children
 from nbtrain.errors import ArgumentTypeError
 
-COMPILED = "_orig_mod"
 PARALLEL = "module"
 
 
@@ -20,7 +20,7 @@ def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return PARALLEL
     # By its child's name, because importing the wrapper's class would import all of dynamo.
-    return COMPILED if COMPILED in module._modules else None
+    return COMPILED_CHILD if COMPILED_CHILD in own_children(module) else None
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -37,5 +37,5 @@ def plain_name(module: nn.Module, key: str) -> str:
     for part in key.split("."):
         if owner is None or part != _wrapped_child(owner):
             kept.append(part)
-        owner = None if owner is None else owner._modules.get(part)
+        owner = None if owner is None else own_children(owner).get(part)
     return ".".join(kept)

@@ -1,12 +1,9 @@
-"""Records torch's operators and kernels, each under the label that was current when it began.
-
-`torch.profiler` waits for the device when it stops, and builds a slow tree of Python objects. So this uses
-the private calls beneath it.
-"""
+"""Records torch's operators and kernels, each under the label that was current when it began."""
 
 from __future__ import annotations
 
 import os
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +11,14 @@ from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
-import torch
+from torch.profiler import DeviceType
 
 from nbtrain.capture.probes.base import Probe
 from nbtrain.devices import cuda
-from nbtrain.devices.tensor_bytes import no_kineto_lines, profiler_is_warming_up
+from nbtrain.devices.cpu import scratch_memory
+from nbtrain.devices.torch_compat import profiler
 
 L = TypeVar("L")
-_autograd: Any = torch._C._autograd
 _MARK = "nbtrain label"
 # CUPTI's records of its own and the driver's work. They look like operators, and take their parent's id.
 _CUPTI_OVERHEAD = frozenset(
@@ -31,7 +28,7 @@ _CUPTI_OVERHEAD = frozenset(
 _ENGINE = "autograd::engine::evaluate_function: "
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Operator(Generic[L]):
     name: str
     label: L
@@ -48,15 +45,15 @@ class UserProfilerWatch:
     """
 
     def __init__(self, probe: Probe) -> None:
-        self._seen = profiler_is_warming_up()
-        owner = torch.autograd.profiler
-        for name in ("_prepare_profiler", "_enable_profiler"):
-            probe.patch(owner, name, self._stopping_ours(getattr(owner, name)))
+        profiler.require(profiler.FAST_EVENT, profiler.ENABLE_CALLBACKS)
+        self._seen = profiler.is_warming_up()
+        for name in (profiler.USER_PREPARE, profiler.USER_ENABLE):
+            probe.patch(*name.locate(), self._stopping_ours(name.get()))
 
     @property
     def has_profiler(self) -> bool:
-        self._seen |= torch.autograd.profiler._is_profiler_enabled
-        return bool(self._seen or _autograd._profiler_enabled())
+        self._seen |= profiler.USER_ENABLED.get()
+        return self._seen or profiler.is_on_this_thread()
 
     def _stopping_ours(self, start: Callable[..., Any]) -> Callable[..., Any]:
         def start_theirs(*args: Any, **kwargs: Any) -> Any:
@@ -70,58 +67,66 @@ class UserProfilerWatch:
 
 
 class Recording(Generic[L]):
-    """Start and stop it on one thread, outside any backward pass. A label of None is left out."""
+    """Start and stop it on one thread, outside any backward pass. A label of None is left out.
 
-    def __init__(self) -> None:
+    The profiler's events take some kilobytes each, so `read` gets them as it stops, and must keep none.
+    """
+
+    def __init__(
+        self, read: Callable[[list[Operator[L]]], None], *, kernels: bool = False, shapes: bool = False
+    ) -> None:
         self.on = False
         self.displaced = False  # the user started a profiler of their own
+        self._read, self._kernels, self._shapes = read, kernels, shapes
         self._labels: list[L | None] = []
-        self._result: Any = None
         self._thread = get_ident()
 
-    def start(self, *, kernels: bool = False, shapes: bool = False) -> None:
-        api = torch._C._profiler
-        config = api.ProfilerConfig(
-            api.ProfilerState.KINETO, shapes, False, False, False, False, api._ExperimentalConfig()
-        )
-        activities = {api.ProfilerActivity.CPU, *([api.ProfilerActivity.CUDA] if kernels else [])}
+    def start(self) -> None:
+        self._event = profiler.FAST_EVENT.get()
         # Not `record_function` blocks: one may stay open from one recording into the next, and would then
         # write to memory that has been freed.
-        scopes = {api.RecordScope.FUNCTION, api.RecordScope.BACKWARD_FUNCTION}
-        with no_kineto_lines():
-            _autograd._prepare_profiler(config, activities)
-            _autograd._enable_profiler(config, activities, scopes)
+        profiler.start("FUNCTION", "BACKWARD_FUNCTION", kernels=self._kernels, shapes=self._shapes)
         self.on = True
         _running.add(self)
-        cuda.Cupti.attached |= kernels
+        cuda.Cupti.attached |= self._kernels
 
     def stop(self) -> None:
         if self.on and self._thread == get_ident():
-            self.on = False
-            _running.discard(self)
-            if _autograd._profiler_enabled():
-                with no_kineto_lines():
-                    self._result = _autograd._disable_profiler()
+            with scratch_memory():
+                self._drain()
+
+    def restart(self) -> None:
+        """Let go of the tensors recorded so far, to each of which the profiler keeps a weak reference."""
+        if self.on and self._thread == get_ident():
+            latest = self._labels[-1] if self._labels else None
+            self.stop()
+            self.start()
+            self.label(latest)
 
     def label(self, label: L | None) -> None:
         if self.on and (not self._labels or label != self._labels[-1]):
             self._labels.append(label)
-            with torch._C._profiler._RecordFunctionFast(f"{_MARK} {len(self._labels) - 1}"):
+            with self._event(f"{_MARK} {len(self._labels) - 1}"):
                 pass
 
-    def operators(self) -> list[Operator[L]]:
-        """Once it has stopped: each before those that it called. It lets go of the profiler's events."""
-        result, self._result = self._result, None
-        return [] if result is None else read_events(result.events(), self._labels)
+    def _drain(self) -> None:
+        self.on = False
+        _running.discard(self)
+        labels, self._labels = self._labels, []
+        if profiler.is_on_this_thread():
+            result = profiler.stop()
+            if not self.displaced:
+                self._read(read_events(result.events(), labels))
 
 
 def read_events(events: Iterable[Any], labels: Sequence[L | None]) -> list[Operator[L]]:
+    """Each operator comes before those that it called."""
     marks, kernels = [], []
     calls: list[tuple[int, int, int, str, Any]] = []
     launches: dict[int, int] = {}  # the times of calls into CUDA, whose ids are those of their kernels
     for event in events:
-        name = event.name()
-        if event.device_type() != _autograd.DeviceType.CPU:
+        name = sys.intern(event.name())  # one copy of each, for many thousands of events
+        if event.device_type() != DeviceType.CPU:
             kernels.append(event)
         elif name.startswith(_MARK):
             marks.append((event.start_ns(), int(name[len(_MARK) :])))
@@ -170,7 +175,7 @@ _running: set[Recording[Any]] = set()
 def _stop_in_child() -> None:
     # A forked DataLoader worker would pile up events for as long as it lives.
     if any(recording._thread == get_ident() for recording in _running):
-        _autograd._enable_record_function(False)
+        profiler.ENABLE_CALLBACKS.get()(False)
     for recording in _running:
         recording.on = False
     _running.clear()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any
 
@@ -28,14 +27,16 @@ _PROFILER_IN_USE = (
 )
 
 
-@dataclass
 class _Ops:
-    window: SamplingWindow
-    kernels: bool
-    recording: Recording[Label] = field(default_factory=Recording)
-    paused: bool = False
-    end: Any = None  # a mark behind the measured steps' kernels
-    rows: list[dict[str, Any]] | None = None
+    def __init__(self, window: SamplingWindow, kernels: bool) -> None:
+        self.window, self.kernels = window, kernels
+        self.rows: list[dict[str, Any]] = []
+        rows = self.rows
+        self.recording: Recording[Label] = Recording(
+            lambda operators: rows.extend(tabulate(operators, window)), kernels=kernels
+        )
+        self.paused = False
+        self.end: Any = None  # a mark behind the measured steps' kernels
 
 
 class OpDive(Dive[_Ops]):
@@ -52,9 +53,8 @@ class OpDive(Dive[_Ops]):
             return None
         kernels = torch.profiler.ProfilerActivity.CUDA
         ops = _Ops(window, devices.cuda_started() and kernels in torch.profiler.supported_activities())
-        self.undo(lambda: self._rows(ops) if window.steady and self.on else None)
         self.undo(ops.recording.stop)
-        ops.recording.start(kernels=ops.kernels)
+        ops.recording.start()
         self.follow_phases(lambda _: self._label(ops))
         for name in ("enter", "exit"):
             self.after_each(self.recorder.regions, name, lambda: self._label(ops))
@@ -87,12 +87,12 @@ class OpDive(Dive[_Ops]):
         return not data.recording.displaced
 
     def write(self, window: SamplingWindow, data: _Ops) -> None:
-        self.publish(self._rows(data))
+        self.publish(data.rows)
         if data.kernels:
             self.recorder.rank.note(cuda.Cupti.NOTE)
         if data.end is not None and not window.last:
             self.remark("The GPU was far behind the host, so some kernels are missing.")
-        if devices.cuda_started() and not any(row["kind"] == "kernel" for row in self._rows(data)):
+        if devices.cuda_started() and not any(row["kind"] == "kernel" for row in data.rows):
             self.remark(
                 "There are no kernels, because torch's profiler reported none; it needs CUPTI."
                 if data.kernels or window.steps
@@ -110,12 +110,6 @@ class OpDive(Dive[_Ops]):
     def _skip(self, ops: _Ops) -> bool:
         ops.recording.label(None)
         return True
-
-    def _rows(self, ops: _Ops) -> list[dict[str, Any]]:
-        """It takes a while, so a steady window does it at once, inside a step that is slowed anyway."""
-        if ops.rows is None:
-            ops.rows = tabulate(ops.recording.operators(), ops.window)
-        return ops.rows
 
 
 def tabulate(operators: Iterable[Operator[Label]], window: SamplingWindow) -> list[dict[str, Any]]:

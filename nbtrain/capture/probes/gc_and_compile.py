@@ -72,13 +72,15 @@ class PauseProbe(Probe):
         self.compiles = 0
         self._collector = _CollectorClock()
         self._seen_stops = 0
-        self._last_compiled = next(reversed(torch_compat.compilations()), None)
+        self._last_compiled = next(reversed(torch_compat.compilations() or ()), None)
+        self._counts_compiles = True
 
     def install(self) -> None:
         gc.callbacks.append(self._collector.callback)
         self.undo(self._uninstall)
         self._measures(True)
         self.recorder.before_boundary.append(self._book)
+        self.optional(torch_compat.SET_DYNAMO, "torch.compile may compile parts of nbtrain and slow the run")
 
     def _measures(self, measured: bool) -> None:
         for column in ("gc_ms", "compiles"):
@@ -98,6 +100,10 @@ class PauseProbe(Probe):
             log = torch_compat.compilations()
             if log and log[-1] is not self._last_compiled and self.on:
                 self._book_compiles(list(log))
+            elif log is None and self._counts_compiles:
+                self._counts_compiles = False
+                self.log.add(Kind.MEASURES, ("compiles", False))
+                self.optional(torch_compat.COMPILATIONS, "Compilations are not counted")
         except Exception as error:
             self._measures(False)
             self.turn_off(error)

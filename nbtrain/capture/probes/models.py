@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.variables import name_of
-from nbtrain.devices.torch_compat import compiled_from, is_compiled, own_parameters
+from nbtrain.devices.torch_compat import WRAPPER_CHILDREN, compiled_from, is_compiled, own_parameters
 from nbtrain.record.state import ModelInfo
 
 _MAX_DESCRIBED = 64
 _MAX_AT_HAND = 16
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
-_WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
 def unwrapped(module: nn.Module) -> tuple[nn.Module, str | None]:
@@ -35,7 +34,7 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, str | None]:
 
 def plain_name(name: str) -> str:
     """A parameter's or module's name without the parts that wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_CHILDREN)
 
 
 def _describe(module: nn.Module, parameters: list[nn.Parameter], variable: str | None) -> ModelInfo:

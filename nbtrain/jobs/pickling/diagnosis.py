@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtrain.devices.torch_compat import own_children, own_parameters
 from nbtrain.errors import NbtrainError
 from nbtrain.jobs.pickling.importing import goes_by_value
 from nbtrain.units import format_bytes
@@ -144,7 +145,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
     else:
         attributes = vars(obj) if kind.__dictoffset__ and hasattr(obj, "__dict__") else {}
         if issubclass(kind, torch.nn.Module):
-            attributes = {**attributes.get("_modules", {}), **attributes.get("_parameters", {}), **attributes}
+            attributes = {**own_children(obj), **own_parameters(obj), **attributes}
         yield from ((f".{name}", value) for name, value in attributes.items())
         if kind not in (types.GeneratorType, types.FrameType):
             yield from (("", value) for value in gc.get_referents(obj))

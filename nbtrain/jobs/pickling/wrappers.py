@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbtrain.devices.torch_compat import compiled_from
+from nbtrain.devices.torch_compat.training import compiled_function_parts
 from nbtrain.jobs.pickling.importing import goes_by_value
 
 _CACHED = type(functools.cache(print))
@@ -29,13 +31,8 @@ def _cache(function: Any, options: dict[str, Any]) -> Any:
 
 def reduce_compiled(function: types.FunctionType) -> Any:
     """A function from `torch.compile`, which holds the compiler's state, is compiled anew."""
-    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
-        return NotImplemented
-    # Private: the wrapper closes over the function and its options. Failing this, the usual error names it.
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if not {"self", "fn"} <= cells.keys():
-        return NotImplemented
-    return _wrap, (cells["self"].cell_contents, cells["fn"].cell_contents)
+    parts = compiled_function_parts(function)
+    return NotImplemented if parts is None else (_wrap, parts)
 
 
 def reduce_cached(obj: Any) -> Any:
@@ -55,7 +52,7 @@ def unwrap_model(obj: Any) -> Any:
     if issubclass(type(obj), DistributedDataParallel):
         return unwrap_model(obj.module)
     if issubclass(type(obj), torch.nn.Module) and type(obj).__name__ == "OptimizedModule":
-        return unwrap_model(obj._modules["_orig_mod"])
+        return unwrap_model(compiled_from(obj))
     return obj
 
 

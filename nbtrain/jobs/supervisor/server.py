@@ -26,9 +26,7 @@ from nbtrain.jobs.supervisor.processes import Entry, execute, python_command
 
 # What a rank would import during its first step.
 _PRELOADED = (
-    "torch._dynamo",
     "torch.distributed",
-    "torch.profiler._cupti_monitor",
     "torch.utils.data",
     "torch.utils.serialization.config",
     "numpy.random",
@@ -100,7 +98,9 @@ def _warm_up() -> str | None:
     """Import what ranks need. Returns why this process cannot be forked, if it cannot."""
     import torch
 
-    names = list(_PRELOADED)
+    from nbtrain.devices.torch_compat.training import LATE_IMPORTS
+
+    names = [*LATE_IMPORTS, *_PRELOADED]
     for package in _PRELOADED_PACKAGES:
         path = importlib.import_module(package).__path__
         names += [module.name for module in pkgutil.walk_packages(path, f"{package}.")]

@@ -11,10 +11,12 @@ from types import FrameType
 
 import torch
 
+from nbtrain.devices.torch_compat.training import MODULE_CALL_FRAME
+
 # How long the current step may take to finish. After that, only `optimizer.step` is waited for.
 FINISH_STEP_S = 0.8
 
-_MODULE_CALLS = ("__call__", "_wrapped_call_impl", "forward")
+_MODULE_CALLS = ("__call__", MODULE_CALL_FRAME, "forward")
 # The second is torch's wrapper, which runs the optimizer's hooks.
 _OPTIMIZER_STEPS = ("step", "wrapper")
 

@@ -11,9 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nbtrain.devices.torch_compat import COMPILED_CHILD
+from nbtrain.devices.torch_compat.training import EXTRA_STATE, copy_layer_versions
 from nbtrain.train.checkpoint.formats import WeightsError
 from nbtrain.train.checkpoint.prefixes import sample_of
-from nbtrain.train.wrappers import COMPILED, PARALLEL, plain_name
+from nbtrain.train.wrappers import PARALLEL, plain_name
 from nbtrain.units import format_count
 
 _WEIGHT_NORM = re.compile(r"\bparametrizations\.(\w+)\.original([01])$")
@@ -49,8 +51,7 @@ def match_weights(
         return key_of.get(_without_wrappers(name, wrappers)) or key_of.get(name)
 
     state = OrderedDict((key, value) for name, value in given.items() if (key := find(name)))
-    # Without its version numbers, a layer would take the state for an old one and convert it.
-    state._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    copy_layer_versions(own, state)
     unexpected = [name for name in given if not find(name)]
     if given and not state:
         raise WeightsError(
@@ -88,7 +89,7 @@ def _legacy_name(name: str) -> str:
 
 
 def _without_wrappers(name: str, count: int) -> str:
-    name = ".".join(part for part in name.split(".") if part != COMPILED)
+    name = ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
     for _ in range(count):
         name = name.removeprefix(f"{PARALLEL}.")
     return name
@@ -108,7 +109,7 @@ def _require_shapes(
     clashes = [
         f"{plain[key]} is {list(value.shape)} there and {list(own[key].shape)} here"
         for key, value in state.items()
-        if isinstance(own[key], Tensor) and isinstance(value, Tensor) and not key.endswith("_extra_state")
+        if isinstance(own[key], Tensor) and isinstance(value, Tensor) and not key.endswith(EXTRA_STATE)
         if not is_lazy(own[key]) and _must_match(own[key]) and value.shape != own[key].shape
     ]
     if clashes:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbtrain.devices.torch_compat.training import EXTRA_STATE, PACKED_PARAMETERS
 from nbtrain.errors import ArgumentTypeError
 from nbtrain.train.checkpoint.formats import WeightsError
 from nbtrain.train.checkpoint.loading import match_weights
@@ -134,7 +135,7 @@ def _tensors(tree: Mapping[Any, Any] | nn.Module, path: tuple[str, ...] = ()) ->
         here = (*path, str(key))
         if isinstance(value, Tensor):
             yield ".".join(here), value.detach()
-        elif "_extra_state" in here[-1] or "_packed_params" in here[-1]:
+        elif EXTRA_STATE in here[-1] or PACKED_PARAMETERS in here[-1]:
             yield ".".join(here), value
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             yield ".".join(here), torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))

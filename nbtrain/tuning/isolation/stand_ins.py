@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from torch.utils.data import DataLoader
 
-from nbtrain.devices.torch_compat import loader_state_without_workers
+from nbtrain.devices.torch_compat.training import loader_state_without_workers
 from nbtrain.tuning.isolation.trackers import disabled_wandb_run
 
 _TRACKERS = ("comet_ml", "neptune", "neptune_scale", "clearml", "aim", "dvclive", "trackio")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrain.devices.torch_compat import scale_in_place, wrap_module_call
+from nbtrain.devices.torch_compat.training import scale_in_place, wrap_module_call
 from nbtrain.tuning.editor import Editor
 from nbtrain.tuning.measurements import Choice
 from nbtrain.tuning.settings.base import Setting

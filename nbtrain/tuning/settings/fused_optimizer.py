@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.optim import Optimizer
 
-from nbtrain.devices.torch_compat import let_optimizer_unscale
+from nbtrain.devices.torch_compat.training import let_optimizer_unscale
 from nbtrain.tuning.editor import Editor
 from nbtrain.tuning.measurements import Choice
 from nbtrain.tuning.settings.base import Setting

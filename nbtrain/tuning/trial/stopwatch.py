@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbtrain.devices import clock, synchronize_all
-from nbtrain.devices.torch_compat import compiled_graph_count
+from nbtrain.devices.torch_compat.training import compiled_graph_count
 from nbtrain.tuning.measurements import CHECKED_STEPS, MIN_TIMED_STEPS, Request, Timing
 from nbtrain.tuning.survey import LoaderKey
 from nbtrain.tuning.trial.hooks import Hooks

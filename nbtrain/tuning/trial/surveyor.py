@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nbtrain import devices
 from nbtrain.devices.machine import usable_cores
-from nbtrain.devices.torch_compat import compiled_graph_count
+from nbtrain.devices.torch_compat.training import compiled_graph_count
 from nbtrain.jobs.output.stacks import Frame
 from nbtrain.session.run import Run
 from nbtrain.tuning.survey import LoaderFacts, LoaderKey, ModelFacts, OptimizerFacts, Origin, Stack, Survey

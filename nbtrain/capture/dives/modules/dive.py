@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +14,6 @@ from torch.optim import Optimizer
 from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.call_tree import Entry, sum_known
 from nbtrain.capture.dives.kineto import UserProfilerWatch
-from nbtrain.capture.dives.modules import graphs
-from nbtrain.capture.dives.modules.flops import count_flops
 from nbtrain.capture.dives.modules.names import ModuleNames, Named
 from nbtrain.capture.dives.modules.storages import blocks
 from nbtrain.capture.dives.modules.timer import BACKWARD_SIDE, FORWARD_SIDE, ModuleTimer
@@ -24,7 +21,7 @@ from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.devices import torch_compat
-from nbtrain.devices.torch_compat import set_dynamo, uncompiled
+from nbtrain.devices.torch_compat import MissingTorchName, profiler, set_dynamo, tensors, uncompiled
 
 OUTSIDE = "(outside modules)"
 
@@ -39,12 +36,17 @@ class ModuleDive(Dive[ModuleTimer]):
         self._names = ModuleNames()
         self._forward: ForwardProbe = recorder.probes[ForwardProbe]
         self._counts: list[tuple[SamplingWindow, ModuleTimer]] = []
-        self._flops: dict[SamplingWindow, Counter[Named | None]] = {}
+        self._user_profiler: UserProfilerWatch | None = None
+        self._why_no_flops = "that needs torch's profiler, which was in use"
         self._state_bytes: dict[int, int] = {}  # by optimizer
 
     def install(self) -> None:
         super().install()
-        self._user_profiler = UserProfilerWatch(self)
+        try:
+            profiler.SWAP_TENSORS.locate()
+            self._user_profiler = UserProfilerWatch(self)
+        except MissingTorchName as error:
+            self._why_no_flops = str(error)
         self.patch(self._forward, "inside", self._call)
         self.recorder.probes[UpdateProbe].on_end.append(self.guarded(self._after_update))
 
@@ -53,11 +55,11 @@ class ModuleDive(Dive[ModuleTimer]):
         self.patch(self._forward, "passes_in", None)
         self._follow_backward(timer)
         self._follow_checkpoints(timer)
-        if window.length == 1 and not self._user_profiler.has_profiler:
+        if window.length == 1 and self._user_profiler and not self._user_profiler.has_profiler:
             self._counts.append((window, timer))
-            self.undo(lambda: self._count_flops(window, timer) if window.steady and self.on else None)
             self.undo(timer.recording.stop)
-            timer.recording.start(shapes=True)
+            timer.recording.start()
+            self.wrap(*profiler.SWAP_TENSORS.locate(), lambda *_: timer.recording.restart())
             self.follow_phases(timer.on_phase)
             timer.on_phase(self.recorder.log.phase)
         return timer
@@ -114,31 +116,20 @@ class ModuleDive(Dive[ModuleTimer]):
         def nothing(*_: Any) -> None:
             pass
 
-        checkpoints = sys.modules.get("torch.utils.checkpoint")
-        # From torch 2.14 on, the second only passes calls to the first.
-        names = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
-        if name := next((name for name in names if hasattr(checkpoints, name)), None):
-            self.wrap(checkpoints, name, lambda *args, **kwargs: timer.checkpointed(args), nothing)
-        if not graphs.READS_RAW:
-            for verb, by in (("push", 1), ("pop", -1)):
-                name = f"_{verb}_saved_tensors_default_hooks"
-                self.wrap(torch._C._autograd, name, lambda *_, by=by: timer.hooks_changed(by), nothing)
+        name = tensors.CHECKPOINT_IMPL if tensors.CHECKPOINT_IMPL.get_or(None) else tensors.CHECKPOINT
+        if self.optional(name, "The inputs that checkpoints save are left out of the saved activations"):
+            self.wrap(*name.locate(), lambda *args, **kwargs: timer.checkpointed(args), nothing)
+        if not tensors.can_read_packed():
+            for name, by in ((tensors.PUSH_SAVE_HOOKS, 1), (tensors.POP_SAVE_HOOKS, -1)):
+                self.wrap(*name.locate(), lambda *_, by=by: timer.hooks_changed(by), nothing)
 
     def _after_update(self, optimizer: Optimizer, index: int) -> None:
         if self.data is not None:
             kind = self.recorder.tracker.device.torch_device.type
             self._state_bytes[index] = sum(blocks(optimizer.state.values(), kind).values())
 
-    def _count_flops(self, window: SamplingWindow, timer: ModuleTimer) -> Counter[Named | None]:
-        """For one step: each module's with its children's, and under None the whole step's."""
-        if window not in self._flops:
-            own: Counter[Entry] = Counter()
-            for (segment, entry), count in count_flops(timer.recording.operators()):
-                own[entry] += count if segment in window.counted else 0
-            self._flops[window] = _with_children(own)
-        return self._flops[window]
-
     def _best_flops(self) -> dict[Named | None, float] | None:
+        """For one step: each module's with its children's, and under None the whole step's."""
         for window, timer in reversed(self._counts):
             # Compiling runs operators on fake tensors, which would be counted.
             if (
@@ -146,7 +137,10 @@ class ModuleDive(Dive[ModuleTimer]):
                 and window.counted
                 and not (window.compiled or timer.recording.displaced)
             ):
-                counts = self._count_flops(window, timer)
+                own: Counter[Entry] = Counter()
+                for (segment, entry), count in timer.flops.items():
+                    own[entry] += count if segment in window.counted else 0
+                counts = _with_children(own)
                 return defaultdict(float, {named: window.mean(count) for named, count in counts.items()})
         return None
 
@@ -163,7 +157,7 @@ class ModuleDive(Dive[ModuleTimer]):
         elif any(each.compiled for each, _ in self._counts):
             self.remark("FLOPs were not counted, because the run was too short to get past compiling.")
         else:
-            self.remark("FLOPs were not counted: that needs torch's profiler, which was in use.")
+            self.remark(f"FLOPs were not counted: {self._why_no_flops}.")
         if any(row["compiled"] for row in rows):
             self.remark("A compiled module is measured whole. To see its layers, profile it uncompiled.")
         if all(row["module"] == OUTSIDE for row in rows):

@@ -6,7 +6,8 @@ model eager. A multiply and an add count as two. Elementwise work is left out, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, TypeVar
 
@@ -77,8 +78,8 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
-def count_flops(operators: Iterable[Operator[L]]) -> Iterator[tuple[L, int]]:
-    """The label and the count of each operator that has a formula, but not of those inside one."""
+def add_flops(totals: Counter[L], operators: Iterable[Operator[L]]) -> None:
+    """Add to its label's total the count of each operator that has a formula, but not of those inside one."""
     counted: set[Operator[L] | None] = set()
     for operator in operators:
         formula = _FORMULAS.get(operator.name.removeprefix("aten::"))
@@ -90,4 +91,4 @@ def count_flops(operators: Iterable[Operator[L]]) -> Iterator[tuple[L, int]]:
             except (IndexError, TypeError, ValueError):  # nested tensors, for one, have no shape
                 continue
             counted.add(operator)
-            yield operator.label, count
+            totals[operator.label] += count

@@ -6,9 +6,8 @@ Hooks on saved tensors would be simpler, but they turn off torch's check for in-
 
 from __future__ import annotations
 
-import contextlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -16,11 +15,8 @@ from torch import Tensor
 
 from nbtrain.capture.dives.modules.storages import Block, block_of, dense_parts
 from nbtrain.devices import torch_compat
-from nbtrain.memory.reach import saved_names
 
 T = TypeVar("T")
-# Before torch 2.7 a saved tensor can only be read by unpacking it, which would run a checkpoint's hooks.
-READS_RAW = hasattr(torch_compat.SAVED_TENSOR.get_or(None), "data")
 
 
 class History(Generic[T]):
@@ -59,18 +55,6 @@ def walk(roots: Iterable[Any]) -> tuple[list[Any], list[Tensor]]:
     for leaf in leaves:
         del seen[id(leaf)]
     return sorted(seen.values(), key=torch_compat.node_number), [leaf.variable for leaf in leaves]
-
-
-def saved_by(node: Any) -> Iterator[object]:
-    kind: type = type(node)
-    for name in saved_names(kind):
-        # They were freed by an earlier pass, or changed in place; backward will say so if it matters.
-        with contextlib.suppress(RuntimeError):
-            if READS_RAW:
-                raw = getattr(node, name)
-                yield [one.data for one in (raw if isinstance(raw, tuple) else [raw]) if one is not None]
-            else:
-                yield getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :])
 
 
 def activations(saved: object, kind: str) -> list[tuple[Block, int, int]]:

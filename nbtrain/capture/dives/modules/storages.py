@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from nbtrain.devices.torch_compat.tensors import inner_tensors
+
 Block = tuple[torch.device, int]
 
 
@@ -17,10 +19,8 @@ def dense_parts(value: object, kind: str) -> Iterator[Tensor]:
             yield from dense_parts(item, kind)
     elif not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
         return
-    elif hasattr(value, "__tensor_flatten__"):
-        yield from dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]], kind)
-    elif value.is_sparse:
-        yield from dense_parts([value._indices(), value._values()], kind)
+    elif (inner := inner_tensors(value)) is not None:
+        yield from dense_parts(inner, kind)
     elif value.layout == torch.strided and value.device.type == kind and _has_memory(value):
         yield value
 

@@ -19,11 +19,13 @@ from nbtrain.capture.dives.base import Dive, SamplingWindow
 from nbtrain.capture.dives.call_tree import CallTree, Entry
 from nbtrain.capture.dives.kineto import Recording
 from nbtrain.capture.dives.modules import graphs
+from nbtrain.capture.dives.modules.flops import add_flops
 from nbtrain.capture.dives.modules.names import ModuleNames, Named
 from nbtrain.capture.dives.modules.storages import Block, blocks
 from nbtrain.capture.events import BACKWARD, FORWARD, OTHER
 from nbtrain.devices import torch_compat
 from nbtrain.devices.torch_compat import node_number
+from nbtrain.devices.torch_compat.tensors import can_read_packed, saved_by
 
 FORWARD_SIDE, BACKWARD_SIDE = 0, 1
 # The entry whose clock runs, its side, and whether this is a forward that a checkpoint repeats.
@@ -36,7 +38,8 @@ class ModuleTimer:
 
     def __init__(self, dive: Dive[Any], window: SamplingWindow, names: ModuleNames) -> None:
         self.tree = CallTree(dive.recorder, window)
-        self.recording: Recording[tuple[int, Entry]] = Recording()  # for FLOPs; by segment and entry
+        self.flops: Counter[tuple[int, Entry]] = Counter()  # by segment and entry
+        self.recording: Recording[tuple[int, Entry]] = Recording(partial(add_flops, self.flops), shapes=True)
         self.passes: list[tuple[int, Counter[Entry]]] = []  # each backward's segment and saved bytes
         self.held: Counter[str] = Counter()
         self.on = True
@@ -166,10 +169,11 @@ class ModuleTimer:
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         weights = blocks([tensors, parameters], kind)
         savers, self._kept = self._kept, []
+        unpack = not can_read_packed()
         for node, owner in zip(nodes, owners, strict=True):
-            if graphs.READS_RAW or not self._hooked.at(node_number(node)):
+            if not (unpack and self._hooked.at(node_number(node))):
                 savers.append(
-                    (node_number(node), owner, graphs.activations(list(graphs.saved_by(node)), kind))
+                    (node_number(node), owner, graphs.activations(list(saved_by(node, unpack=unpack)), kind))
                 )
         whole = {block for _, _, found in savers for block, offset, _ in found if offset < 0}
         saved: Counter[Entry] = Counter()

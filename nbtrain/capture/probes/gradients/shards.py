@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nbtrain.devices.torch_compat import FSDP_MARK
+
 NOTE = (
     "The model is sharded. Charts estimate the gradient norm from each rank's own shard; "
     "run.steps and run.grad_norms have the exact one, where the run holds every rank."
@@ -22,9 +24,7 @@ def shard_counts(parameters: Iterable[Tensor], models: Iterable[nn.Module]) -> d
         # The first FSDP keeps shards as plain tensors. Inner wrappers come later, and so win.
         if type(wrapper).__name__ == "FullyShardedDataParallel":
             size = 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.process_group.size()
-            managed = (
-                parameter for parameter in wrapper.parameters() if hasattr(parameter, "_fsdp_flattened")
-            )
+            managed = (parameter for parameter in wrapper.parameters() if hasattr(parameter, FSDP_MARK))
             counts.update(dict.fromkeys(map(id, managed), size))
     own = {}
     parameter: Any

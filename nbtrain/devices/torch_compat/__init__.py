@@ -1,6 +1,7 @@
 """Every private name of torch's that nbtrain uses, with the reason why no public one will do.
 
 Names are looked up when they are needed, so a torch that lacks one loses only the measurement that uses it.
+This file has those that the probes and devices use; `profiler`, `tensors` and `training` have the rest.
 """
 
 from __future__ import annotations
@@ -31,7 +32,9 @@ class PrivateName(NamedTuple):
         """Its owner and its own name, for patching."""
         *owners, name = self.path.split(".")
         try:
-            owner = reduce(getattr, owners, importlib.import_module(self.module))
+            owner = reduce(
+                getattr, owners, sys.modules.get(self.module) or importlib.import_module(self.module)
+            )
             getattr(owner, name)
         except (ImportError, AttributeError):
             raise MissingTorchName(f"torch {torch.__version__} has no {self}") from None
@@ -83,8 +86,6 @@ DISPATCH_MODE_KEYS = PrivateName("torch._C", "_TorchDispatchModeKey")
 FOREACH_NORM = PrivateName("torch", "_foreach_norm")
 # Each node of a graph is numbered as it is made, which tells the forward pass that made it.
 SEQUENCE_NUMBER = PrivateName("torch.autograd", "_get_sequence_nr")
-# Reading what a node has saved without unpacking it, which would run a checkpoint's hooks.
-SAVED_TENSOR = PrivateName("torch._C", "_autograd.SavedTensor")
 # Not negative inside a backward pass, where a checkpoint repeats its forward.
 GRAPH_TASK = PrivateName("torch._C", "_current_graph_task_id")
 # How DDP and FSDP have a function called at the end of a backward pass.
@@ -126,9 +127,16 @@ LOADER_TASK_QUEUES = "_index_queues"
 BROADCAST_BUFFERS = PrivateName("torch.distributed", "_broadcast_coalesced")
 PROCESS_GROUPS = PrivateName("torch.distributed.distributed_c10d", "_world.pg_map")
 
+# ---- Wrappers
 
-def names() -> list[PrivateName]:
-    return [value for value in globals().values() if isinstance(value, PrivateName)]
+# The child under which torch.compile's wrapper keeps the model, and those of FSDP and checkpointing.
+COMPILED_CHILD = "_orig_mod"
+WRAPPER_CHILDREN = frozenset({COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+# The first FSDP sets this attribute on the parameters that it shards.
+FSDP_MARK = "_fsdp_flattened"
+
+# Dynamo's list of its latest compilations.
+COMPILATIONS = PrivateName("torch._dynamo.utils", "_compilation_metrics")
 
 
 def tracing_with_stand_ins() -> bool:
@@ -155,6 +163,12 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
 
 
+def own_children(module: torch.nn.Module) -> Any:
+    """The module's table of children, read without running any `__getattr__` of the user's."""
+    children = vars(module).get("_modules")
+    return children if isinstance(children, dict) else {}
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether it is `torch.compile`'s wrapper, or `module.compile()` was called on it."""
     return compiled_from(module) is not None or vars(module).get("_compiled_call_impl") is not None
@@ -162,8 +176,8 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside `torch.compile`'s wrapper."""
-    children = vars(module).get("_modules")
-    return children.get("_orig_mod") if isinstance(children, dict) else None
+    child: torch.nn.Module | None = own_children(module).get(COMPILED_CHILD)
+    return child
 
 
 def batches_ahead(iterator: Any) -> int:
@@ -220,8 +234,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def compilations() -> Any:
-    """Dynamo's list of its latest compilations. Importing Dynamo to ask would take seconds."""
-    return getattr(sys.modules.get("torch._dynamo.utils"), "_compilation_metrics", ())
+    """See COMPILATIONS; None if it is missing. Importing Dynamo to ask would take seconds."""
+    module = sys.modules.get(COMPILATIONS.module)
+    return () if module is None else getattr(module, COMPILATIONS.path, None)
 
 
 def guard_failures() -> Any:
@@ -246,32 +261,6 @@ def collectives_started() -> int | None:
 # ---- Changing a loop from outside, in a trial of `tune`
 
 
-def compiled_graph_count() -> int:
-    """How many graphs Dynamo has compiled in this process. torch keeps no public count."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
-
-
-def wrap_module_call(module: Any, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(call, *args, **kwargs)` make the module's calls. Unlike a hook, it is never compiled."""
-    module._compiled_call_impl = partial(wrapper, module._compiled_call_impl or module._call_impl)
-
-
-def let_optimizer_unscale(optimizer: Any) -> None:
-    """As `fused=True` does in the constructor: a GradScaler then leaves unscaling to the fused kernel."""
-    optimizer._step_supports_amp_scaling = True
-
-
-def loader_state_without_workers(loader: Any) -> dict[str, Any]:
-    """A DataLoader's attributes, less the iterator that holds its persistent workers."""
-    return {**vars(loader), "_iterator": None}
-
-
-def scale_in_place(tensors: list[torch.Tensor], factor: float) -> None:
-    """One kernel for many tensors."""
-    torch._foreach_mul_(tensors, factor)
-
-
 # ---- Staying out of torch.compile's way
 #
 # Code that Dynamo *traces* checks `is_dynamo_compiling()` and does nothing. But after a graph break Dynamo
@@ -279,10 +268,11 @@ def scale_in_place(tensors: list[torch.Tensor], factor: float) -> None:
 # and they suspend Dynamo while they work. `torch.compiler.disable` would do both, but it imports Dynamo
 # (seconds) and is an error under `fullgraph=True`. Decorators need these at import, so each has a fallback.
 
+SET_DYNAMO = PrivateName("torch._C", "_dynamo.eval_frame.set_eval_frame")
 _frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 
 # `prior = set_dynamo(None)` suspends Dynamo on this thread, and `set_dynamo(prior)` resumes it.
-set_dynamo: Callable[[Any], Any] = getattr(_frames, "set_eval_frame", lambda callback: None)
+set_dynamo: Callable[[Any], Any] = SET_DYNAMO.get_or(lambda callback: None)
 
 # `is_compiling()` is two calls; this is the flag behind it, which is set while export or a backend traces.
 compiler_flags: dict[str, Any] = vars(torch.compiler)

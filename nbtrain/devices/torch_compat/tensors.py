@@ -1,0 +1,58 @@
+"""Private ways to see which memory a tensor or an autograd graph holds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nbtrain.devices.torch_compat import PrivateName
+
+# Its `data` is what a node has saved, read without unpacking, which would run a checkpoint's hooks.
+SAVED_TENSOR = PrivateName("torch._C", "_autograd.SavedTensor")
+# Where that is missing (torch 2.6), these tell which nodes were made under such hooks.
+PUSH_SAVE_HOOKS = PrivateName("torch._C", "_autograd._push_saved_tensors_default_hooks")
+POP_SAVE_HOOKS = PrivateName("torch._C", "_autograd._pop_saved_tensors_default_hooks")
+# A checkpoint keeps its inputs where no node shows them. From torch 2.14 on, the first calls the second.
+CHECKPOINT = PrivateName("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator")
+CHECKPOINT_IMPL = PrivateName("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator_impl")
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),  # the public two refuse a tensor that is not coalesced
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+
+
+def inner_tensors(tensor: Any) -> list[Any] | None:
+    """The parts of a sparse tensor, or of a wrapper such as a DTensor. None for a plain tensor."""
+    if tensor.layout in _SPARSE_PARTS:
+        return [getattr(tensor.detach(), part)() for part in _SPARSE_PARTS[tensor.layout]]
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return None
+
+
+def can_read_packed() -> bool:
+    return hasattr(SAVED_TENSOR.get_or(None), "data")
+
+
+def saved_by(node: Any, *, unpack: bool = False) -> Iterator[object]:
+    """What an autograd node has saved for backward. Without `can_read_packed()`, only `unpack` finds any."""
+    kind: type = type(node)
+    for name in _saved_names(kind):
+        # They were freed by an earlier pass, or changed in place; backward will say so if it matters.
+        with contextlib.suppress(RuntimeError):
+            if unpack:
+                yield getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :])
+            else:
+                raw = getattr(node, name)
+                yield from (getattr(one, "data", None) for one in (raw if type(raw) is tuple else [raw]))
+
+
+@functools.lru_cache(maxsize=512)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
