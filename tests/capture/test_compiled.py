@@ -174,3 +174,34 @@ def test_other_tracers_work_inside_a_profile(tool):
         }[tool]()
         assert torch.equal(traced(x), model(x))
     assert not run.meta["ranks"][0].get("notes")
+
+
+@pytest.mark.parametrize("call", ["optimizer.zero_grad", "model.zero_grad", "clip_norm", "clip_value"])
+def test_a_warm_compiled_step_is_not_compiled_again_in_any_profile(graphs, call):
+    model = sequential()
+    optimizer = torch.optim.AdamW(model.parameters())
+    frames = torch._dynamo.utils.counters["frames"]
+
+    @torch.compile(backend=graphs)
+    def step(x):
+        model(x).square().mean().backward()
+        if call == "clip_norm":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        elif call == "clip_value":
+            nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        optimizer.step()
+        (model if call == "model.zero_grad" else optimizer).zero_grad()
+
+    def compilations():
+        before = frames["total"]
+        for _ in range(3):
+            step(torch.ones(2, 4))
+        return frames["total"] - before
+
+    compilations()
+    counts = [compilations()]
+    for _ in range(3):
+        with quiet() as run:
+            counts.append(compilations())
+        assert len(run.steps) == 3
+    assert [*counts, compilations()] == [0] * 5
