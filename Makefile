@@ -7,10 +7,13 @@ SOURCES := pyproject.toml requirements/dev.txt package-lock.json hatch_build.py 
 	$(wildcard nbtrain/views/charts/static/*.js nbtrain/views/charts/static/*.css)
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/dev.txt
 
-.PHONY: demo test lint lab notebooks benchmarks versions chromium
+.PHONY: demo check test lint lab notebooks benchmarks versions chromium
 
 demo: $(VENV)/.user
 	$(BIN)/python examples/digits.py out/demo.html
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile $(ARGS)
 
 test: lint chromium
 	$(BIN)/pytest $(ARGS)

@@ -10,6 +10,11 @@ from tests.footprint import footprint
 
 pytest_plugins = ["tests.clones", "tests.kernels"]
 
+# These start other processes or import large libraries, so all their tests count as slow.
+SLOW_FOLDERS = {"browser", "frameworks", "jobs", "tutorials"}
+SLOW_MARKERS = {"browser", "frameworks", "kernel", "packaging"}
+SLOW_FIXTURES = {"kernel", "shared_kernel"}
+
 
 def pytest_configure(config):
     # Only `-m gpu` sees the machine's GPUs, so every other test runs the same everywhere.
@@ -17,7 +22,16 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        if (
+            item.path.parent.name in SLOW_FOLDERS
+            or markers & SLOW_MARKERS
+            or SLOW_FIXTURES & {*item.fixturenames}
+        ):
+            item.add_marker(pytest.mark.slow)
     needing_a_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_a_gpu and not torch.cuda.device_count():
         for item in needing_a_gpu:

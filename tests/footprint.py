@@ -1,43 +1,72 @@
 """Everything that a profile changes in the process, so that tests can see that it is put back."""
 
+import functools
 import gc
+import signal
 import sys
+import threading
+import types
 
 import torch
-from torch.nn.utils import clip_grad
-from torch.optim import optimizer
-from torch.utils.data import dataloader
 
-_PATCHED = (
-    torch.nn.Module,
-    torch.autograd,
-    torch.optim.Optimizer,
-    torch.amp.GradScaler,
-    torch.distributed,
-    clip_grad,
-    dataloader.DataLoader,
-    dataloader._BaseDataLoaderIter,
-)
+# Where nbtrain patches: modules, and classes in them. One that has not been imported has no patches.
+_OWNERS = {
+    "torch": ["", "autocast", "amp.GradScaler", "nn.Module", "optim.Optimizer"],
+    "torch._C": ["", "_autograd", "_CUDAGraph"],
+    "torch.autograd": ["", "profiler", "profiler.record_function"],
+    "torch.distributed": ["", "ProcessGroup", "Work"],
+    "torch.distributed.checkpoint.state_dict_saver": [""],
+    "torch.distributed.fsdp": ["FullyShardedDataParallel", "sharded_grad_scaler.ShardedGradScaler"],
+    "torch.nn.utils.clip_grad": [""],
+    "torch.serialization": [""],
+    "torch.utils.checkpoint": [""],
+    "torch.utils.data.dataloader": ["DataLoader", "_BaseDataLoaderIter"],
+    "torch.utils.tensorboard.writer": ["SummaryWriter"],
+    "safetensors.numpy": [""],
+    "safetensors.torch": [""],
+    "sys": ["stdout"],
+    "tqdm.std": ["tqdm"],
+    "warnings": [""],
+}
+# It follows a saved run or a job for as long as that goes on, and so belongs to no profile.
+_FOLLOWER = "nbtrain-follower"
 
 
-def _is_ours(value):
+def is_ours(value):
     kind = type(value)
-    code = getattr(value, "__code__", None) if kind.__name__ in ("function", "method") else None
-    home = getattr(sys.modules.get("nbtrain"), "__path__", ["\0"])[0]
-    return kind.__module__.startswith("nbtrain") or (code is not None and code.co_filename.startswith(home))
+    if kind is functools.partial:
+        return any(map(is_ours, (value.func, *value.args)))
+    if kind is types.MethodType:
+        return is_ours(value.__func__)
+    if kind is types.FunctionType:
+        home = getattr(sys.modules.get("nbtrain"), "__path__", ["\0"])[0]
+        return value.__code__.co_filename.startswith(home)
+    return str(kind.__module__).startswith("nbtrain")
+
+
+def patched():
+    """The owner and the name of each attribute that holds something of nbtrain's."""
+    for module, paths in _OWNERS.items():
+        for path in paths:
+            owner = sys.modules.get(module)
+            for part in filter(None, path.split(".")):
+                owner = getattr(owner, "__dict__", {}).get(part)
+            attributes = list(getattr(owner, "__dict__", {}).items())
+            yield from ((owner, name) for name, value in attributes if is_ours(value))
 
 
 def footprint():
-    active = sys.modules.get("nbtrain.capture.active")
+    threads = [thread.name for thread in threading.enumerate()]
     return {
-        "patches": [name for owner in _PATCHED for name, value in vars(owner).items() if _is_ours(value)],
-        "optimizer hooks": [
-            hook
-            for hooks in (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
-            for hook in hooks.values()
-            if _is_ours(hook)
+        "patches": [name for _, name in patched()],
+        # Also those on any other owner, by nbtrain's own count.
+        "not undone": [
+            name for _, name in getattr(sys.modules.get("nbtrain.capture.probes.base"), "_layers", ())
         ],
-        "gc callbacks": [callback for callback in gc.callbacks if _is_ours(callback)],
-        "tracing": _is_ours(sys.gettrace()),
-        "recorders": getattr(active, "recorders", ()),
+        "gc callbacks": [callback for callback in gc.callbacks if is_ours(callback)],
+        "threads": sorted(name for name in threads if name.startswith("nbtrain") and name != _FOLLOWER),
+        "signals": [each.name for each in (signal.SIGINT, signal.SIGTERM) if is_ours(signal.getsignal(each))],
+        "tracing": is_ours(sys.gettrace()),
+        "torch's profiler": torch.autograd._profiler_enabled(),
+        "recorders": getattr(sys.modules.get("nbtrain.capture.active"), "recorders", ()),
     }

@@ -92,6 +92,7 @@ UNUSUAL = [
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("dives", [{}, {"modules": True}], ids=["plain", "modules"])
+@pytest.mark.slow
 @pytest.mark.parametrize("unusual", UNUSUAL)
 def test_after_an_unusual_call_the_steps_are_measured(ticking, unusual, dives):
     with quiet(**dives) as run:
@@ -168,9 +169,9 @@ def test_a_model_passed_to_step_stays_a_model():
 # ---- A probe that fails
 
 FAULTS = {
-    "data_ms": (dataloader, "batch_length"),
+    "data_ms": (dataloader.FetchProbe, "_begin"),
     "forward_ms": (models.Models, "meet"),
-    "backward_ms": (backward.BackwardProbe, "log_loss"),
+    "backward_ms": (backward.BackwardProbe, "_begin"),
     "optimizer_ms": (optimizers.Optimizers, "meet"),
 }
 
@@ -178,7 +179,7 @@ FAULTS = {
 @pytest.mark.parametrize("column", FAULTS)
 def test_a_probe_that_keeps_failing_is_turned_off_and_its_phase_is_missing(ticking, monkeypatch, column):
     calls = []
-    monkeypatch.setattr(*FAULTS[column], lambda *args: calls.append(1) or 1 / 0)
+    monkeypatch.setattr(*FAULTS[column], lambda *args, **kwargs: calls.append(1) or 1 / 0)
     steps = 2 * MAX_FAILURES
     with pytest.warns(nbtrain.NbtrainWarning, match="turned off") as caught, quiet() as run:
         timed_training(ticking, steps)
@@ -186,18 +187,18 @@ def test_a_probe_that_keeps_failing_is_turned_off_and_its_phase_is_missing(ticki
     assert run.steps[column].isna().all()
     for other, ms in zip(PHASES, [1, 2, 3, 4], strict=True):
         assert other == column or run.steps[other].tail(5).tolist() == approx([ms] * 5)
-    assert run.steps.step_ms.tail(5).tolist() == approx([10] * 5)
+    assert run.steps.step_ms.iloc[-6:-1].tolist() == approx([10] * 5)
     assert "ZeroDivisionError" in str(run)
 
 
 def test_one_failure_costs_one_steps_figure(ticking, monkeypatch):
-    log_loss, calls = backward.BackwardProbe.log_loss, []
+    begin, calls = backward.BackwardProbe._begin, []
 
-    def fails_once(*args):
+    def fails_once(*args, **kwargs):
         calls.append(1)
-        return 1 / 0 if len(calls) == 2 else log_loss(*args)
+        return 1 / 0 if len(calls) == 2 else begin(*args, **kwargs)
 
-    monkeypatch.setattr(backward.BackwardProbe, "log_loss", fails_once)
+    monkeypatch.setattr(backward.BackwardProbe, "_begin", fails_once)
     with quiet() as run:
         timed_training(ticking, 4)
     assert run.steps.backward_ms.isna().tolist() == [False, True, False, False]
@@ -207,7 +208,7 @@ def test_one_failure_costs_one_steps_figure(ticking, monkeypatch):
 def test_where_warnings_are_errors_a_fault_is_shown_and_the_training_goes_on(ticking, monkeypatch):
     shown = []
     monkeypatch.setattr("nbtrain.errors._show_anyway", shown.append)
-    monkeypatch.setattr(*FAULTS["backward_ms"], lambda *args: 1 / 0)
+    monkeypatch.setattr(*FAULTS["backward_ms"], lambda *args, **kwargs: 1 / 0)
     timed_training(ticking, 1)  # torch's own first imports may warn
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -334,6 +335,7 @@ def test_an_interrupt_while_a_thread_starts_stays_an_interrupt(monkeypatch, tmp_
 # ---- Cost that must not grow with the run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_optimizers", [False, True])
 def test_a_step_costs_the_same_however_many_models_are_kept(ticking, with_optimizers):
     kept = []
@@ -367,3 +369,21 @@ def test_a_new_name_in_every_step_gives_a_bounded_table_and_a_note():
     assert run.steps.columns.str.fullmatch(r"loss\d+").sum() == MAX_LOGGED_COLUMNS
     assert run.metrics.name.nunique() == count
     assert "names were logged" in notes(run)[0]
+
+
+def test_region_and_gap_totals_are_a_second_old_at_most_however_old_the_run(ticking):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with quiet() as run:
+        train(model, loader(3), optimizer)
+        with nbtrain.region("a day"):
+            ticking.wait(86_400_000)
+        for step in range(1, 41):
+            with nbtrain.region("step"):
+                mse(model, *BATCH).backward()
+                ticking.wait(100)
+                optimizer.step()
+            # A run that saves writes these tables as they are. A second is 10 steps, and 2 are still open.
+            assert run.regions.calls.sum() - 1 >= step - 12
+            gaps = run._frame("gaps").total_ms
+            assert gaps[gaps < 86_400_000].sum() >= 100 * (step - 13)

@@ -35,11 +35,11 @@ NAMES = sorted({value for value in VALUES if isinstance(value, PrivateName)})
 # Private names that are not torch's, by their owner. Add to these; torch's go into devices/torch_compat.
 NOT_TORCH = {
     "Python": "_asdict _fields _replace _getframe _current_frames _exit _showwarnmsg _children _registry "
-    "_shutdown _run_exitfuncs _actions _codecs _local _clear_internal_caches _clear_type_cache",
+    "_shutdown _run_exitfuncs _actions _codecs _local _tuplegetter _clear_internal_caches _clear_type_cache",
     "IPython and its widgets": "_filename_map _render_traceback_ _repr_png_ _repr_mimebundle_ _instances "
     "_trait_values",
     "other libraries": "_flatten _flatten_as_ptr _core _reconstruct _frombuffer _target_ _no_weight_decay "
-    "_original_forward",
+    "_original_forward _log _LoggerConnector _current_fx_name",
     "nbtrain": "_record _follow_in_background _run_async _show",
     "text, which is only compared": "_InfiniteConstantSampler _status_alloc_failed _mean",
 }
@@ -205,6 +205,7 @@ def complete():
     return train(), measured(run), run.steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES, ids=str)
 def test_without_a_name_the_loss_is_the_same_and_the_report_says_what_is_missing(name, complete):
     plain, figures, steps = complete

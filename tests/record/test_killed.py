@@ -66,3 +66,46 @@ print(run.status, len(run.steps))
     assert done.stderr.count("NbtrainWarning") == 1
     assert "File too large" in done.stderr
     assert nbtrain.load(tmp_path).status == "incomplete"
+
+
+IN_A_THREAD = """
+thread = threading.Thread(target=tick_for_ever)
+thread.start()
+thread.join()
+"""
+IN_ONE_FORWARD = """
+model.forward = lambda x: tick_for_ever()
+model(None)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [IN_A_THREAD, IN_ONE_FORWARD], ids=["thread", "forward"])
+def test_values_logged_outside_any_finished_step_survive_a_kill(tmp_path, where):
+    code = f"""{TRAIN}
+import itertools, threading
+
+def tick_for_ever():
+    for tick in itertools.count():
+        nbtrain.log({{f"other{{index}}": 1.0 for index in range(40)}}, tick=tick)
+        print(tick, time.time(), file=sys.stderr, flush=True)
+        time.sleep(0.01)
+
+with nbtrain.profile(save=sys.argv[1], live=False):
+    train(3, 0)
+    exec({where!r})
+"""
+    log = tmp_path / "log"
+    with (
+        log.open("w") as out,
+        subprocess.Popen([sys.executable, "-c", code, tmp_path], stderr=out) as process,
+    ):
+        try:
+            eventually(lambda: log.read_text().count("\n") >= 100, 200)
+            due = int(log.read_text().split("\n")[-2].split()[0])
+            eventually(lambda: due in set(nbtrain.load(tmp_path).metrics.query("name == 'tick'").value), 30)
+        finally:
+            process.kill()
+    ticks = nbtrain.load(tmp_path).metrics.query("name == 'tick'").value.tolist()
+    assert len(ticks) > due
+    assert ticks == [*range(len(ticks))]

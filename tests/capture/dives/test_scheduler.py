@@ -12,7 +12,18 @@ from nbtrain.capture.dives import kineto
 from nbtrain.capture.dives.lines import listings, timer
 from nbtrain.capture.dives.modules import graphs
 from nbtrain.errors import NbtrainWarning
-from tests.capture.dives.support import DIVES, Slow, by_module, dive_into, fit, info, notes, report, slowed
+from tests.capture.dives.support import (
+    DIVES,
+    Slow,
+    by_module,
+    dive_into,
+    fit,
+    info,
+    line_of,
+    notes,
+    report,
+    slowed,
+)
 from tests.loops import Net, loader, mse, quiet, train
 
 approx = pytest.approx
@@ -313,3 +324,27 @@ def test_the_ranks_of_a_job_under_ddp():
     assert run.lines.query("in_step and code == 'time.sleep(0.05)'").host_ms.min() >= 50
     assert set(run.ops.query("name == 'aten::addmm'")["rank"]) == {0, 1}
     assert "Modules (rank 0" in report(run)
+
+
+@pytest.mark.parametrize(
+    "dives", [["lines"], ["modules"], ["ops"], ["lines", "modules", "ops"]], ids=" ".join
+)
+@pytest.mark.parametrize("preloaded", [5, 40])
+def test_dives_measure_the_training_and_not_the_preloading(ticking, dives, preloaded):
+    model = nn.Sequential(nn.Linear(4, 1), Slow(ticking.wait, 2, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with quiet(**dict.fromkeys(dives, True)) as run:
+        for x, _ in list(loader(preloaded, ticking.wait, 1))[:5]:
+            loss = model(x).sum()
+            loss.backward()
+            optimizer.step()
+    assert len(run.steps) == 5
+    assert "No module was called" not in report(run)
+    if "modules" in dives:
+        assert by_module(run).loc["1", ["calls", "forward_ms", "backward_ms"]].tolist() == approx([1, 2, 3])
+    if "lines" in dives:
+        line = line_of(run.lines, "loss.backward()")
+        assert [line.in_step, line.calls, line.host_ms] == [True, 1, approx(3)]
+    if "ops" in dives:
+        assert run.ops.calls[run.ops.name == "aten::addmm"].tolist() == [1]
+        assert "data" not in set(run.ops.phase)

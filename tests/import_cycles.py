@@ -1,0 +1,21 @@
+"""A contract for `lint-imports`: no files import each other in a circle, even under TYPE_CHECKING.
+
+Its own `acyclic_siblings` compares whole folders, which may depend on each other through different files.
+"""
+
+from graphlib import CycleError, TopologicalSorter
+
+from importlinter import Contract, ContractCheck, output
+
+
+class NoCycles(Contract):
+    def check(self, graph, verbose):
+        imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+        try:
+            TopologicalSorter(imports).prepare()
+        except CycleError as error:
+            return ContractCheck(kept=False, metadata={"cycle": error.args[1][::-1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" -> ".join(check.metadata["cycle"]))
