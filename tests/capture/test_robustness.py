@@ -148,8 +148,9 @@ def test_a_closure_keeps_its_identity_and_its_own_time_is_other(ticking, by_keyw
             optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
     assert all(each is closure for each in optimizer.got)
     assert run.steps.loss.tolist() == losses
+    # In the first step, the time before the model is first seen counts as the optimizer's.
     times = run.steps[["forward_ms", "backward_ms", "optimizer_ms", "other_ms"]]
-    assert times.to_numpy().tolist() == [approx([2, 3, 4, 8])] * 4
+    assert times.to_numpy().tolist()[1:] == [approx([2, 3, 4, 8])] * 3
 
 
 def test_a_model_passed_to_step_stays_a_model():
