@@ -20,7 +20,12 @@ _OWNERS = {
     "torch.nn.utils.clip_grad": [""],
     "torch.serialization": [""],
     "torch.utils.checkpoint": [""],
-    "torch.utils.data.dataloader": ["DataLoader", "_BaseDataLoaderIter"],
+    "torch.utils.data.dataloader": [
+        "DataLoader",
+        "_BaseDataLoaderIter",
+        "_SingleProcessDataLoaderIter",
+        "_MultiProcessingDataLoaderIter",
+    ],
     "torch.utils.tensorboard.writer": ["SummaryWriter"],
     "safetensors.numpy": [""],
     "safetensors.torch": [""],

@@ -114,9 +114,8 @@ class Writer:
             self._folder = _RankFolder(self._record, self._rank, self._launch, self._open_rows)
             self._record.path = self._launch.path
             self._folder.write(self._folder.snapshot(rows=False))
-            thread = threading.Thread(target=self._keep_writing, name="nbtrain-writer", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = threading.Thread(target=self._keep_writing, name="nbtrain-writer", daemon=True)
+            self._thread.start()
         except Exception as error:
             self._give_up(error)
 
@@ -136,7 +135,7 @@ class Writer:
             self._abandon()
             raise
         finally:
-            if self._thread is not None:
+            if self._thread is not None and self._thread.is_alive():
                 self._thread.join(timeout=2)
 
     def _keep_writing(self) -> None:

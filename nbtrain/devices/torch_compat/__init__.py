@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -256,9 +256,6 @@ def collectives_started() -> int | None:
         return sum(each._get_sequence_number_for_group() for each in {id(b): b for b in backends}.values())
     except (AttributeError, RuntimeError):
         return None
-
-
-# ---- Changing a loop from outside, in a trial of `tune`
 
 
 # ---- Staying out of torch.compile's way
