@@ -40,7 +40,6 @@ NOT_TORCH = {
     "_trait_values",
     "other libraries": "_flatten _flatten_as_ptr _core _reconstruct _frombuffer _target_ _no_weight_decay "
     "_original_forward _log _LoggerConnector _current_fx_name",
-    "nbtrain": "_record _follow_in_background _run_async _show",
     "text, which is only compared": "_InfiniteConstantSampler _status_alloc_failed _mean",
 }
 # Its private words are the names of operators in the profiler's events, which are only compared.
@@ -49,11 +48,11 @@ _DOTTED = re.compile(r"[\w.]+")
 _PRIVATE = re.compile(r"_[A-Za-z]\w*|__tensor_\w+")
 
 
-def private_uses(source):
+def private_uses(source, own=()):
     """The line and the name of each private name that the source uses and does not define."""
     nodes = list(ast.walk(ast.parse(source)))
     fragments = {id(part) for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values[1:]}
-    known, used = set(" ".join(NOT_TORCH.values()).split()), []
+    known, used = {*own, *" ".join(NOT_TORCH.values()).split()}, []
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             known.add(node.name)
@@ -80,11 +79,17 @@ def private_uses(source):
 
 
 def test_no_private_name_of_torchs_is_used_outside_torch_compat():
+    sources = {path: path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
+    compat = " ".join(sources.pop(path) for path in list(sources) if "torch_compat" in path.parts)
+    # nbtrain's own private names may be used across files, unless torch has the same.
+    own = set(re.findall(r"(?:def |self\.)(_\w+)", " ".join(sources.values()))) - set(
+        re.findall(r"\w+", compat)
+    )
     found = [
         f"{path.relative_to(PACKAGE)}:{line}: {name}"
-        for path in sorted(PACKAGE.rglob("*.py"))
-        if "torch_compat" not in path.parts and path != PACKAGE / OPERATOR_NAMES
-        for line, name in private_uses(path.read_text())
+        for path, source in sources.items()
+        if path != PACKAGE / OPERATOR_NAMES
+        for line, name in private_uses(source, own)
     ]
     assert not found, "Move torch's names into nbtrain/devices/torch_compat, and list others in NOT_TORCH."
 
