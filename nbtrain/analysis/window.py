@@ -25,6 +25,8 @@ _WARMUP_HORIZON = 40
 # Only this many steps can be slow for being first. torch.compile and CUDA graphs do part of their work in
 # the second and third.
 MAX_WARMUP_STEPS = 5
+# A step that reads a prompt has this many times the usual step's tokens.
+_PREFILL_FACTOR = 2.5
 # Rows of `places` that are read for each step, when only the latest steps are.
 _PLACES_PER_STEP = 4
 
@@ -88,10 +90,16 @@ class Window:
         return without(self["step_ms"], self["eval_ms"], self["checkpoint_ms"], self["inference_ms"])
 
     @cached_property
+    def prefills(self) -> Flags:
+        """In generation, the steps that read a prompt. They are long by design: no warm-up, and no stall."""
+        usual = median(self["tokens"]) if self.state.get("step_rule") == "batch" else None
+        return self["tokens"] >= _PREFILL_FACTOR * usual if usual else np.zeros(len(self), bool)
+
+    @cached_property
     def warming_up(self) -> Flags:
         """The steps that were slow for being the first of their stage."""
         flags = np.zeros(len(self), bool)
-        times = np.where(self["instrumented"], np.nan, self.train_ms)
+        times = np.where(self["instrumented"] | self.prefills, np.nan, self.train_ms)
         for rows in self.stages:
             if self.start and not rows.start:
                 count = max(MAX_WARMUP_STEPS - self.start, 0) if rows.stop > 2 * MAX_WARMUP_STEPS else 0

@@ -96,7 +96,8 @@ def test_large_batches_collated_sample_by_sample():
 
 def test_a_slow_line_between_the_phases():
     def log_everything(every):
-        return lambda step, loss: time.sleep(0.03 * (step % every == 0))
+        # Even a sleep of no length gives the core away, which is slow on a loaded machine.
+        return lambda step, loss: step % every or time.sleep(0.03)
 
     finding = top(train(network(seconds=0.005), batches(16), after_step=log_everything(1)), "other_heavy")
     assert (finding.evidence["after"], finding.evidence["before"]) == (

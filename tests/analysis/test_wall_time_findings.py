@@ -126,6 +126,15 @@ def test_a_loader_that_is_slow_in_one_stage_only():
     assert kinds(record) == ["data_bound"]
 
 
+def test_reading_a_prompt_is_neither_warmup_nor_a_stall():
+    prompts = STEP % 20 == 0
+    options = {"phases": {"forward": 6 + 130.0 * prompts}, "columns": {"tokens": np.where(prompts, 900.0, 1)}}
+    generation = exact(**options, state={"step_rule": "batch"})
+    assert kinds(generation) == []
+    assert "warmup" not in set(Run(generation).breakdown.part)
+    assert kinds(exact(**options)) == ["slow_steps"]
+
+
 def test_each_stage_may_compile_once():
     first = STEP % 40 == 0
     record = make_record(

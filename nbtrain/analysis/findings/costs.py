@@ -140,7 +140,7 @@ class Costs:
         times = sum(self.left.values()) - zero_filled(window["skipped_batches_ms"])
         typical = window.usual(times)
         excess, limit = times - typical, np.maximum((SLOW_FACTOR - 1) * typical, SLOW_MS)
-        slow = (excess >= limit) & ~window["instrumented"]
+        slow = (excess >= limit) & ~window["instrumented"] & ~window.prefills
         if not slow.any():
             return []
         extra = {phase: np.fmax(ms - window.usual(ms), 0.0) for phase, ms in self.left.items()}
