@@ -40,7 +40,8 @@ class StackSampler:
         recorder, log, began = self._recorder, self._recorder.log, time.perf_counter()
         try:
             for count in itertools.count():
-                age = time.perf_counter() - began
+                slept = time.perf_counter()
+                age = slept - began
                 interval = min(max(age * _AGE_SHARE, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
                 if self._stopped.wait(interval * (0.5 + count * _GOLDEN_RATIO % 1)):
                     return
@@ -48,8 +49,12 @@ class StackSampler:
                 if clock.now is time.perf_counter:
                     if log.phase == OTHER and log.thread is not None:
                         now, frame = clock.now(), sys._current_frames().get(log.thread)
-                        log.add(Kind.SAMPLE, (now, stack_from(frame)))
+                        stack = stack_from(frame)
                         del frame
+                        # A call that holds the GIL, such as gc.collect(), delays this thread until it
+                        # returns. The late sample then stands for all those that were missed.
+                        for missed in reversed(range(max(int((now - slept) / interval), 1))):
+                            log.add(Kind.SAMPLE, (now - missed * interval, stack))
                     recorder.keep_up()
         except Exception as error:
             recorder.rank.note(f"Time between phases is no longer named, after {error!r}.", warn=True)

@@ -91,6 +91,10 @@ def test_a_deep_thin_model_is_launch_bound_on_a_real_gpu():
 
 
 def test_reading_the_loss_in_every_step_stalls_the_gpu(gpu):
+    if gpu.card:
+        # On a loaded machine the run lasts long enough for NVML to be read.
+        gpu.card.gpus[0].utilization = 78
+
     def run(read, **options):
         def after_step(loss):
             read(loss)

@@ -1,5 +1,6 @@
 """Real training loops with one fault each: it is the top finding, and the advised fix removes it."""
 
+import ctypes
 import gc
 import re
 import time
@@ -105,6 +106,22 @@ def test_a_slow_line_between_the_phases():
         "loss = loss_of(model(x), y)",
     )
     assert warnings_of(train(network(seconds=0.005), batches(16), after_step=log_everything(16))) == []
+
+
+def test_a_pause_that_holds_the_gil_is_not_blamed_on_the_next_line():
+    def hold_the_gil():
+        ctypes.PyDLL(None).usleep(800_000)
+
+    def rest():
+        time.sleep(0.1)
+
+    run = train(network(), batches(12), after_step=lambda step, loss: step == 6 and (hold_the_gil(), rest()))
+    rows = run.breakdown.dropna(subset="location")
+    held, rested = (
+        rows.total_ms[rows.location.str.startswith(name)].sum() for name in ("hold_the_gil", "rest")
+    )
+    assert held > 2 * rested
+    assert held > 500
 
 
 def _open_files(worker):
