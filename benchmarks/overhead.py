@@ -51,11 +51,14 @@ def _regions() -> Result:
                 pass
         return (time.perf_counter() - start) / CALLS
 
-    with nbtrain.profile(**QUIET):
-        ours, theirs = interleaved(
-            lambda: empty(nbtrain.region), lambda: empty(torch.profiler.record_function)
-        )
-    return _ratio("An empty `region` / `record_function`", ours, theirs, 0.2)
+    def profiled() -> float:
+        with nbtrain.profile(**QUIET):
+            empty(nbtrain.region)  # the first 10,000 calls are also kept for traces
+            return empty(nbtrain.region)
+
+    # Outside the profile, which watches `record_function` and so would slow it.
+    ours, theirs = interleaved(profiled, lambda: empty(torch.profiler.record_function))
+    return _ratio("An empty `region` / `record_function`", ours, theirs, 0.15)
 
 
 def _logs() -> Result:
@@ -69,12 +72,18 @@ def _logs() -> Result:
     return _ratio("`log` of a float / TensorBoard's `add_scalar`", ours, theirs, 0.1)
 
 
-def _small_mlp() -> tuple[nn.Module, Callable[..., float]]:
+def _mlp(layers: int) -> tuple[nn.Module, Callable[..., float]]:
+    """Two layers of width 64, or more of width 16."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * STEPS
+    width, steps = (64, STEPS) if layers == 2 else (16, STEPS // 5)
+    hidden = [part for _ in range(layers - 1) for part in (nn.Linear(width, width), nn.ReLU())]
+    for layer in hidden[::2] if layers > 2 else ():
+        nn.init.eye_(layer.weight)  # or the gradients vanish into denormal numbers, which are slow
+        nn.init.constant_(layer.bias, 0.01)
+    model = nn.Sequential(*hidden, nn.Linear(width, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01 if layers == 2 else 1e-5)
+    batches = [(torch.randn(32, width), torch.randint(10, (32,)))] * steps
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
 
     def epoch(around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext) -> float:
@@ -84,22 +93,22 @@ def _small_mlp() -> tuple[nn.Module, Callable[..., float]]:
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(x), y).backward()
                 optimizer.step()
-        return (time.perf_counter() - start) / STEPS
+        return (time.perf_counter() - start) / steps
 
     return model, epoch
 
 
-def _traceml_worker(pipe, port: int, folder: str) -> None:
+def _traceml_worker(pipe, port: int, folder: str, layers: int) -> None:
     import traceml_ai as traceml
 
-    model, epoch = _small_mlp()
+    model, epoch = _mlp(layers)
     traceml.init(aggregator_port=port, logs_dir=folder, session_id="bench", on_missing_aggregator="raise")
     while pipe.recv():
         pipe.send(epoch(lambda: traceml.trace_step(model)))
 
 
 @contextlib.contextmanager
-def _traceml() -> Iterator[Callable[[], float]]:
+def _traceml(layers: int) -> Iterator[Callable[[], float]]:
     """TraceML's patches do not come off, so it gets a process of its own, and its aggregator another."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -117,7 +126,7 @@ def _traceml() -> Iterator[Callable[[], float]]:
         )
         ours, theirs = multiprocessing.Pipe()
         worker = multiprocessing.get_context("spawn").Process(
-            target=_traceml_worker, args=(theirs, port, folder)
+            target=_traceml_worker, args=(theirs, port, folder, layers)
         )
         worker.start()
         theirs.close()
@@ -135,20 +144,32 @@ def _traceml() -> Iterator[Callable[[], float]]:
             aggregator.wait()
 
 
-def _steps() -> list[Result]:
-    _, epoch = _small_mlp()
+def _steps(layers: int, targets: tuple[float, float]) -> list[Result]:
+    _, epoch = _mlp(layers)
 
     def profiled(**options: object) -> float:
         with nbtrain.profile(report=False, **options):
             epoch()  # the first steps meet the model and sample every layer
             return epoch()
 
-    with _traceml() as traced:
+    with _traceml(layers) as traced:
         sides = (epoch, lambda: profiled(grad_norms=False, memory=False), profiled, traced)
         plain, phases, defaults, traceml = interleaved(*sides, rounds=31)
+    step = "a step" if layers == 2 else f"a step of {layers} layers"
     return [
-        _ratio("Added to a step, phases only / TraceML", phases - plain, traceml - plain, 0.25),
-        _ratio("Added to a step, all defaults / TraceML", defaults - plain, traceml - plain, 0.5),
+        _ratio(f"Added to {step}, phases only / TraceML", phases - plain, traceml - plain, targets[0]),
+        _ratio(f"Added to {step}, all defaults / TraceML", defaults - plain, traceml - plain, targets[1]),
+    ]
+
+
+def _cuda_calls() -> list[Result]:
+    """Counts, not times, so the simulated GPU can give them."""
+    from tests.contract.counting import calls_per_step
+
+    events, copies = calls_per_step()
+    return [
+        Result("Event records in a simulated CUDA step", events, 9, unit=""),
+        Result("Pinned copies in that step", copies, 1, unit=""),
     ]
 
 
@@ -160,4 +181,11 @@ def _imports() -> Result:
 
 
 def measure() -> list[Result]:
-    return [_regions(), _logs(), *_steps(), _imports()]
+    return [
+        _regions(),
+        _logs(),
+        *_steps(2, (0.25, 0.5)),
+        *_steps(100, (0.5, 1.0)),
+        *_cuda_calls(),
+        _imports(),
+    ]

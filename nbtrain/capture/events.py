@@ -9,6 +9,7 @@ from typing import Any
 from nbtrain.capture.source_lines import NOWHERE, Line
 from nbtrain.devices import clock
 from nbtrain.devices.base import PendingValue
+from nbtrain.devices.torch_compat import opaque
 from nbtrain.record.schema import PHASES
 from nbtrain.record.state import LoaderInfo
 
@@ -42,6 +43,7 @@ class Kind:
     LOG = 19  # (name, value)
     LOG_NEXT = 20  # likewise, for the batch to come
     ROW = 21  # (table, columns without `step`)
+    ROWS = 31  # likewise, many: (table, tuples of its other columns)
     COUNT = 22  # (column of `steps`, amount to add)
     SAMPLE = 23  # the training thread's stack between two phases: (time, Stack)
     INSTRUMENTED = 24  # a deep dive is slowing this batch: its row for the table `turns`
@@ -92,6 +94,7 @@ class EventLog:
         self.mark: Callable[[], Any] | None = None  # makes a mark, where the device needs them
         self.waits = False  # some events have had marks or pending values
 
+    @opaque
     def switch(
         self,
         phase: int,

@@ -22,6 +22,7 @@ from nbtrain.capture.steps import rows
 from nbtrain.capture.steps.detector import MAX_OPEN_LOGS, StepDetector
 from nbtrain.capture.steps.pending import PendingEvents
 from nbtrain.devices import clock
+from nbtrain.devices.torch_compat import opaque
 from nbtrain.record.model import RankRecord
 
 # What has run since the last boundary. Probes set these bits, and test them to find the next boundary.
@@ -167,6 +168,7 @@ class Recorder:
         else:
             self._posted.append(action)
 
+    @opaque
     def interrupted(self) -> None:
         """A KeyboardInterrupt may have cut our own code short, and the user's code may carry on after it."""
         if self.log.thread == threading.get_ident():

@@ -5,13 +5,23 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from mmap import PAGESIZE
 
 from nbtrain.devices.peaks import Sample
 
+if sys.platform == "linux":
+    from resource import RUSAGE_THREAD, getrusage
+
 STATUS = "/proc/self/status"
+STATM = "/proc/self/statm"
 CLEAR_REFS = "/proc/self/clear_refs"
 _RESET_PEAK = b"5"
+_SLACK_BYTES = 1 << 20
 _STATUS_BYTES = 1 << 16  # a long list of groups comes before the memory lines
+
+_pid = [os.getpid()]  # asking for it is a system call, and this is needed in every step
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pid.insert(0, os.getpid()))
 
 
 class RssCounter:
@@ -23,14 +33,18 @@ class RssCounter:
         self._files: list[int] = []
         self._pid = 0
         self._lifetime_peak = 0
+        self._floor = 0  # `getrusage` never reports a peak below that of the program that started this one
 
     def open(self) -> None:
-        self._pid = os.getpid()
+        self._pid = _pid[0]
         try:
             self._files.append(os.open(STATUS, os.O_RDONLY))
             self._files.append(os.open(CLEAR_REFS, os.O_WRONLY))
+            self._files.append(os.open(STATM, os.O_RDONLY))
             os.write(self._files[1], _RESET_PEAK)
-            self.take()
+            level = self._read_status()[1]
+            floor = _lifetime_peak()
+            self._floor = floor if floor > level + _SLACK_BYTES else 0
             self.source = "process RSS"
         except (OSError, ValueError):
             self.close()
@@ -38,20 +52,28 @@ class RssCounter:
             self.source = "process RSS, sampled"
 
     def take(self) -> Sample:
-        if self._pid != os.getpid():
+        if self._pid != _pid[0]:
             # A forked child inherits files that still describe, and would reset, its parent.
             self.close()
             self.open()
         if not self._files:
             return self._sample()
-        status, clear_refs = self._files
-        text = os.pread(status, _STATUS_BYTES, 0)
+        # Together these two calls cost a quarter of what reading the status does.
+        peak = getrusage(RUSAGE_THREAD)[2] << 10
+        if peak > self._floor:
+            level = int(os.pread(self._files[2], 64, 0).split(None, 2)[1]) * PAGESIZE
+        else:
+            peak, level = self._read_status()
+        if peak <= level:
+            return level, level, None, None
+        os.write(self._files[1], _RESET_PEAK)
+        return peak, level, None, None
+
+    def _read_status(self) -> tuple[int, int]:
+        text = os.pread(self._files[0], _STATUS_BYTES, 0)
         at = text.index(b"VmHWM:")
         fields = text[at : at + 64].split()
-        peak, level = int(fields[1]) << 10, int(fields[4]) << 10
-        if peak > level:
-            os.write(clear_refs, _RESET_PEAK)
-        return peak, level, None, None
+        return int(fields[1]) << 10, int(fields[4]) << 10
 
     def close(self) -> None:
         while self._files:

@@ -78,6 +78,11 @@ class Table:
         if len(self._tail) >= _CHUNK_ROWS:
             self._pack()
 
+    def append_all(self, rows: Iterable[Sequence[Any]]) -> None:
+        self._tail += rows
+        if len(self._tail) >= _CHUNK_ROWS:
+            self._pack()
+
     def add(self, **values: Any) -> None:
         """Add a row by column name; the other columns are blank."""
         self.append(self.row(values))

@@ -16,6 +16,8 @@ from nbtrain.capture.probes.models import Model
 from nbtrain.capture.recorder import Recorder
 from nbtrain.devices.torch_compat import uncompiled, without_dynamo
 
+_CALLS = 8
+
 
 class AutocastProbe(Probe):
     """Accelerate, Trainer and Fabric enter autocast inside `forward`, after the outermost call has begun."""
@@ -25,14 +27,27 @@ class AutocastProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._forward: ForwardProbe = recorder.probes[ForwardProbe]
+        self._calls_left = 0
         self._unknown: Model | None = None  # the one that is running, if it has not been seen under autocast
 
     def install(self) -> None:
-        self._forward.on_begin.append(self._begin)
+        self._forward.models.on_meet.append(self._watch)
+        self.recorder.on_tick.append(self._watch)
         with patching:
             self.patch(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__))
 
+    def _watch(self, *_: Any) -> None:
+        """Look at the next few calls only: a listener in every step would cost more than this is worth."""
+        self._calls_left = _CALLS
+        if self._begin not in self._forward.on_begin:
+            self._forward.on_begin = [*self._forward.on_begin, self._begin]
+
     def _begin(self, module: nn.Module, *_: Any) -> None:
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            self._forward.on_begin = [each for each in self._forward.on_begin if each != self._begin]
+            self._unknown = None
+            return
         model = self._forward.models.known[id(module)]
         self._unknown = None if model.autocast or model.index is None else model
         self._look()

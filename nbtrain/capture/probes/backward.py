@@ -57,7 +57,7 @@ class BackwardProbe(Probe):
         self._forward: ForwardProbe = recorder.probes[ForwardProbe]
         # What a GradScaler has scaled, by the id of the result: the scalar before, and the scale.
         self._scaled: dict[int, tuple[PendingValue | None, PendingValue]] = {}
-        self._lines: set[Line] = set()  # those whose stack has been logged lately
+        self._wants_stack = True  # it tells the training loop's functions from the others
         self._reaching_back = 0
 
     def install(self) -> None:
@@ -65,7 +65,7 @@ class BackwardProbe(Probe):
             torch_compat.IN_FUNC_TRANSFORM, "Gradients from torch.func are not seen as steps", bool
         )
         self.wrap(*torch_compat.RUN_BACKWARD.locate(), self._begin, self._end)
-        self.recorder.on_tick.append(self._lines.clear)
+        self.recorder.on_tick.append(lambda: setattr(self, "_wants_stack", True))
 
     def reset(self) -> None:
         self.muted = False
@@ -101,9 +101,8 @@ class BackwardProbe(Probe):
                 log.switch(BACKWARD, line)
                 return outer, line, False, roots, weights
         forward, stack = self._forward, None
-        if line not in self._lines:
-            self._lines.add(line)
-            stack = calling_stack()
+        if self._wants_stack:
+            self._wants_stack, stack = False, calling_stack()
         data = accumulate_grad, self._is_fresh(roots) if forward.open_batches > 1 else None, stack
         # With no optimizer, each backward pass is a step.
         ends_batch = UPDATED | ENDED if recorder.updates else UPDATED | ENDED | BACKPROPAGATED

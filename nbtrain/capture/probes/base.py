@@ -21,6 +21,7 @@ from nbtrain.devices.torch_compat import (
     MissingTorchName,
     compiler_flags,
     dispatch_flags,
+    opaque,
     set_dynamo,
     uncompiled,
 )
@@ -32,6 +33,8 @@ T = TypeVar("T")
 Before = Callable[..., Any]
 # `after(token, result, error)` runs on every way out.
 After = Callable[[Any, Any, "BaseException | None"], None]
+
+tracing_with_stand_ins = opaque(torch_compat.tracing_with_stand_ins)
 
 # A probe is turned off when so many calls in a row could not be read.
 MAX_FAILURES = 20
@@ -165,7 +168,7 @@ class Probe:
 
         With no `after`, the token is the interrupted phase and the user's line, and that phase is resumed.
         """
-        recorder, log = self.recorder, self.log
+        log, before, after = self.log, opaque(before), after and opaque(after)
 
         def call(*args: Any, **kwargs: Any) -> T:
             __tracebackhide__ = True
@@ -174,28 +177,22 @@ class Probe:
                 or log.thread != get_ident()
                 or not self.on
                 or compiler_flags.get(TRACING)
-                or (dispatch_flags.get(IN_MODE) and torch_compat.tracing_with_stand_ins())
+                or (dispatch_flags.get(IN_MODE) and tracing_with_stand_ins())
             ):
                 return original(*args, **kwargs)
-            dynamo, outer = None, log.phase
+            outer = log.phase
             try:
-                dynamo = set_dynamo(None)
                 try:
                     token = before(*args, **kwargs)
                 except Exception as error:
                     token = self.recover(error, outer)
-                if dynamo is not None:
-                    set_dynamo(dynamo)
                 if token is None:
                     return original(*args, **kwargs)
                 try:
                     result = original(*args, **kwargs)
                 except BaseException as error:
-                    set_dynamo(None)
                     self._end_with_error(after, token, error, outer)
                     raise
-                if dynamo is not None:
-                    set_dynamo(None)
                 try:
                     if after is None:
                         log.switch(*token)
@@ -206,14 +203,12 @@ class Probe:
                     self.recover(error, outer)
                 return result
             except KeyboardInterrupt:
-                recorder.interrupted()
+                self.recorder.interrupted()
                 raise
-            finally:
-                if dynamo is not None:
-                    set_dynamo(dynamo)
 
         return uncompiled(call)
 
+    @opaque
     def _end_with_error(self, after: After | None, token: Any, raised: BaseException, outer: int) -> None:
         try:
             self.recorder.blame(raised)
@@ -224,6 +219,7 @@ class Probe:
         except Exception as error:
             self.recover(error, outer)
 
+    @opaque
     def recover(self, error: Exception, phase: int = OTHER) -> Any:
         """Our own code raised in the middle of a call: go back to the phase that the call interrupted."""
         self.fail(error)

@@ -90,6 +90,8 @@ class ForwardProbe(Probe):
             torch_compat.IS_JIT_TRACING, "Calls under torch.jit.trace count as forward passes", bool
         )
         self._next_node = self.optional(torch_compat.SEQUENCE_NUMBER, "Skipped batches are not looked for")
+        if self.optional(torch_compat.MODULE_CONVERT, "A model that moves to another device is not followed"):
+            self.wrap(*torch_compat.MODULE_CONVERT.locate(), self.models.before_move)
         with patching:
             owner, name = torch_compat.MODULE_CALL_OVERRIDE.locate()
             below = hook if isinstance(hook := vars(owner)[name], _CallHook) else None
@@ -104,16 +106,16 @@ class ForwardProbe(Probe):
             return None
         line, key, recorder = calling_line(4), id(module), self.recorder
         model = self.models.known.get(key)
-        if model is None or model.has_moved():
+        if model is None or model.stale:
             self.log.switch(OVERHEAD, line)
             model = self.models.meet(module)
-        if model.has_parameters:
-            self.models.recent[key] = model
-        elif self.trains:  # a loss or a metric
-            self.log.switch(FORWARD, line)
-            return outer, line
-        else:
+        if not model.has_parameters:
+            if self.trains:  # a loss or a metric
+                self.log.switch(FORWARD, line)
+                return outer, line
             key = 0
+        elif not recorder.updates:
+            self.models.recent[key] = model
         # A frozen TorchScript module has no mode.
         training, graph, ran = getattr(module, "training", False), is_grad_enabled(), recorder.ran
         may_train = graph and training

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.variables import name_of
-from nbtrain.devices.torch_compat import WRAPPER_CHILDREN, compiled_from, is_compiled, own_parameters
+from nbtrain.devices.torch_compat import WRAPPER_CHILDREN, compiled_from, is_compiled
 from nbtrain.record.state import ModelInfo
 
 _MAX_DESCRIBED = 64
@@ -60,40 +60,21 @@ class Model:
         self.first_update = first_update  # how many updates the run had made when it was first called
         self.index: int | None = None  # in the run's list of models
         self.variable: str | None = None
-        self.lazy = False  # its first call will make its parameters, so it is met again
-        # A weak reference to the tensor itself would make `torch.utils.swap_tensors`, and so `.to()`, fail.
-        self._holder: Callable[[], Any] = lambda: None
-        self._name = ""
-        self._device = None if first is None else first.get_device()
+        self.lazy = False  # its first call will make its parameters
+        self.stale = False  # it is lazy or may have moved, so it is met again at its next call
         kind = "" if first is None else first.device.type
         self.autocast_device = kind if kind and torch.amp.is_autocast_available(kind) else None
         self.autocast = False  # it has run under autocast
-        root = module()
-        for part in root.modules() if root is not None and first is not None else ():
-            if name := next((name for name, held in own_parameters(part).items() if held is first), None):
-                self._holder, self._name = weakref.ref(part), name
-                break
-
-    def has_moved(self) -> bool:
-        try:
-            return self.lazy or own_parameters(self._holder())[self._name].get_device() != self._device
-        except (TypeError, AttributeError, KeyError, RuntimeError):  # that parameter is gone, or never was
-            return False
-
-
-def outermost(models: list[Model]) -> list[Model]:
-    """Less those that are parts of another, as when a policy's own method calls its layers."""
-    parts = {id(part) for module in _modules(models) for part in module.modules() if part is not module}
-    return [model for model in models if id(model.module()) not in parts]
 
 
 class Models:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.known: dict[int, Model] = {}
-        self.recent: dict[int, Model] = {}  # those called since the last update
+        self.recent: dict[int, Model] = {}  # called since the last backward pass, until an optimizer steps
         # Set by other probes: called with each module that has parameters, when it is first seen.
         self.on_meet: list[Callable[[nn.Module], None]] = []
+        self.stage_start = 0  # how many updates the run had made when the latest stage began
         self._last_taken: list[Model] = []
 
     def meet(self, module: nn.Module) -> Model:
@@ -104,7 +85,7 @@ class Models:
         reference = weakref.ref(module, partial(self._forget, key))
         first_update = recorder.updates if old is None else old.first_update
         model = known[key] = Model(reference, parameters[0] if parameters else None, first_update)
-        model.lazy = any(map(nn.parameter.is_lazy, parameters))
+        model.lazy = model.stale = any(map(nn.parameter.is_lazy, parameters))
         if not parameters:
             return model
         places = dict.fromkeys(parameter.device for parameter in parameters)
@@ -123,6 +104,10 @@ class Models:
         for listener in self.on_meet if old is None else ():
             listener(module)
         return model
+
+    def before_move(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if (model := self.known.get(id(module))) is not None:
+            model.stale = True
 
     def _forget(self, key: int, reference: object) -> None:
         self.known.pop(key, None)
@@ -157,9 +142,8 @@ class Models:
     def parameter_names(self, parameters: Collection[int]) -> dict[int, str]:
         """By id, in the models' order. Where several models train, each name starts with its model's."""
         holders = self.holding(parameters)
-        since = min((model.first_update for model in holders), default=0)
         # Models that ran beside these: not those of an earlier fold, and not a frozen teacher.
-        beside = [m for m in self._at_hand() if m.first_update >= since or m in self.recent.values()]
+        beside = [m for m in self._at_hand() if m.first_update >= self.stage_start]
         roots = {
             id(root): (root, model)
             for model in dict.fromkeys([*beside, *holders])
@@ -179,6 +163,12 @@ class Models:
                     id(parameter), (f"{label}." if len(outermost) > 1 else "") + plain_name(name)
                 )
         return names
+
+
+def outermost(models: list[Model]) -> list[Model]:
+    """Less those that are parts of another, as when a policy's own method calls its layers."""
+    parts = {id(part) for module in _modules(models) for part in module.modules() if part is not module}
+    return [model for model in models if id(model.module()) not in parts]
 
 
 def _modules(models: Iterable[Model]) -> Iterator[nn.Module]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
@@ -28,20 +28,20 @@ from nbtrain.capture.events import (
     untimed,
 )
 from nbtrain.capture.probes.backward import BackwardProbe, first_value
-from nbtrain.capture.probes.base import Probe, patching
+from nbtrain.capture.probes.base import Probe, patching, tracing_with_stand_ins
 from nbtrain.capture.probes.forward import ForwardProbe
 from nbtrain.capture.probes.gradients.monitor import GradientProbe, Measurement
 from nbtrain.capture.probes.optimizers import Optimizers, Tracked, parameters_of
 from nbtrain.capture.recorder import ENDED, FETCHED, MEMORY_READ, UPDATED, Recorder
 from nbtrain.capture.source_lines import NOWHERE, Line, calling_line, calling_stack
-from nbtrain.devices import clock, torch_compat
+from nbtrain.devices import clock
 from nbtrain.devices.base import PendingValue
 from nbtrain.devices.torch_compat import (
     IN_MODE,
     TRACING,
     compiler_flags,
     dispatch_flags,
-    set_dynamo,
+    opaque,
     uncompiled,
 )
 
@@ -95,7 +95,6 @@ class UpdateProbe(Probe):
         self._update: _Update | None = None
         self._open: dict[object, Any] = {}  # what ends each block that is being observed
         self._hook: Any = None  # on the optimizer, until it has taken the stand-in for its closure
-        self._stepped = 0  # a bit for each optimizer that has, since the last boundary
         self._any_zeroed = False  # gradients were thrown away since the last update
         self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
         # Set by other probes: called with each optimizer and its index, just before and after it steps.
@@ -127,74 +126,67 @@ class UpdateProbe(Probe):
         self.end(update)
 
     def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
-        log, begins = (
-            self.log,
-            {"Optimizer.step": self._before_step, "Optimizer.zero": self._before_zero_grad},
-        )
-
         def __enter__(block: Any) -> Any:
-            if (
-                not is_dynamo_compiling()
-                and (begin := begins.get(block.name[:14]))
-                and log.thread == get_ident()
-                and self.on
-                and not compiler_flags.get(TRACING)
-                and not (dispatch_flags.get(IN_MODE) and torch_compat.tracing_with_stand_ins())
-            ):
-                dynamo, outer = set_dynamo(None), log.phase
-                try:
-                    frame: Any = _getframe(1)
-                    while frame.f_code is code:  # an enclosing profile's
-                        frame = frame.f_back
-                    if token := begin(frame):
-                        self._open[block] = token
-                except Exception as error:
-                    self.recover(error, outer)
-                except KeyboardInterrupt:
-                    self.recorder.interrupted()
-                    raise
-                finally:
-                    if dynamo is not None:
-                        set_dynamo(dynamo)
+            if not is_dynamo_compiling() and block.name[:10] == "Optimizer.":
+                self._enter_block(block, _getframe(1))
             return enter(block)
 
-        code = __enter__.__code__
         return uncompiled(__enter__)
 
     def _exiting(self, exit: Callable[..., Any]) -> Callable[..., Any]:
-        log, blocks = self.log, self._open
-
         def __exit__(block: Any, kind: Any, raised: BaseException | None, traceback: Any) -> Any:
             result = exit(block, kind, raised, traceback)
-            if not is_dynamo_compiling() and blocks and (token := blocks.pop(block, None)):
-                dynamo = set_dynamo(None)
-                try:
-                    if raised is not None:
-                        self.recorder.blame(raised)
-                    if type(token) is tuple:
-                        log.switch(*token)
-                    else:
-                        self._after_step(token, raised)
-                except Exception as error:
-                    self.recover(error)
-                except KeyboardInterrupt:
-                    self.recorder.interrupted()
-                    raise
-                finally:
-                    if dynamo is not None:
-                        set_dynamo(dynamo)
+            if not is_dynamo_compiling() and block in self._open:
+                self._exit_block(self._open.pop(block), raised)
             return result
 
         return uncompiled(__exit__)
 
+    @opaque
+    def _enter_block(self, block: Any, frame: Any) -> None:
+        if (
+            self.log.thread != get_ident()
+            or not self.on
+            or compiler_flags.get(TRACING)
+            or (dispatch_flags.get(IN_MODE) and tracing_with_stand_ins())
+        ):
+            return
+        outer = self.log.phase
+        try:
+            while (code := frame.f_code) is not _STEP_WRAPPER and code.co_name == "__enter__":
+                frame = frame.f_back  # an enclosing profile's
+            if code is _STEP_WRAPPER:
+                if outer not in _INSIDE and (update := self._before_step(frame.f_locals)):
+                    self._open[block] = update
+            elif code.co_name == "zero_grad" and (resume := self._before_zero_grad(frame)):
+                self._open[block] = resume
+        except Exception as error:
+            self.recover(error, outer)
+        except KeyboardInterrupt:
+            self.recorder.interrupted()
+            raise
+
+    @opaque
+    def _exit_block(self, token: Any, raised: BaseException | None) -> None:
+        try:
+            if raised is not None:
+                self.recorder.blame(raised)
+            if type(token) is tuple:
+                self.log.switch(*token)
+            else:
+                self._after_step(token, raised)
+        except Exception as error:
+            self.recover(error)
+        except KeyboardInterrupt:
+            self.recorder.interrupted()
+            raise
+
     def _before_zero_grad(self, frame: FrameType) -> Any:
-        if frame.f_code.co_name != "zero_grad":
-            return None
         log = self.log
         if self._backward.loss_pending or log.mark or log.phase != OTHER:
             arguments = frame.f_locals
             return self._before_zeroing(arguments["self"], arguments.get("set_to_none", False))
-        line = calling_line(4)
+        line = calling_line(5)
         log.switch(OPTIMIZER, line)
         return OTHER, line
 
@@ -212,10 +204,7 @@ class UpdateProbe(Probe):
         log.switch(OPTIMIZER, line, mark=SHARED)
         return OTHER, line, Kind.SWITCH, None, False, HOST_ONLY
 
-    def _before_step(self, frame: FrameType) -> _Update | None:
-        if frame.f_code is not _STEP_WRAPPER or self.log.phase in _INSIDE:
-            return None
-        variables = frame.f_locals
+    def _before_step(self, variables: Mapping[str, Any]) -> _Update | None:
         args, kwargs = variables["args"], variables["kwargs"]
         has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
         # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
@@ -312,20 +301,15 @@ class UpdateProbe(Probe):
         if tracked is None:
             log.switch(OVERHEAD, line)
             tracked, stack = self.optimizers.meet(optimizer), calling_stack()
-        bit, ran = 1 << tracked.index, recorder.ran
-        if not ran & UPDATED:
-            self._stepped = 0
-        elif outer == FORWARD and self._stepped & bit:
-            outer = OTHER  # the training loop itself is in a module's `forward`, so look through that module
-        self._stepped |= bit
         tracked.updates += 1
         recorder.updates += 1
         phase = OVERHEAD if self._gradients.wanted_now and not waits else OPTIMIZER
-        data = tracked.index, tracked.stage, stack
-        if outer == OTHER and ran & (UPDATED | ENDED):
-            recorder.boundary(phase, line, Kind.UPDATE, data)
+        if outer == FORWARD and tracked.updates > 1 and recorder.ran & UPDATED:
+            outer = OTHER  # the training loop itself is in a module's `forward`, so look through that module
+        if recorder.ran & (UPDATED | ENDED) and outer == OTHER:
+            recorder.boundary(phase, line, Kind.UPDATE, (tracked.index, tracked.stage, stack))
         else:
-            log.switch(phase, line, Kind.UPDATE, data)
+            log.switch(phase, line, Kind.UPDATE, (tracked.index, tracked.stage, stack))
         recorder.ran |= UPDATED
         return _Update(tracked, outer, line)
 
@@ -360,7 +344,6 @@ class UpdateProbe(Probe):
                     update.waits = True
             if log.waits:
                 recorder.reader.send()
-        self._models.recent.clear()
         if log.phase != OPTIMIZER:
             log.switch(OPTIMIZER)
 

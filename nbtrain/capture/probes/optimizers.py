@@ -59,6 +59,7 @@ class Optimizers:
         settled = all(each.updates > 1 or each.optimizer() is None for each in self._current)
         if self._current and unseen and (settled or len(self._current) >= _MAX_AT_ONCE):
             self._current, self._stage = [], self._stage + 1
+            self._models.stage_start = self._recorder.updates
         # Two that share weights and take turns from the start, as in multi-task training, both stay.
         replaced = (
             each

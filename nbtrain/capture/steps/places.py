@@ -42,26 +42,29 @@ class Places:
         self._rank, self._namer = rank, namer
         self._gaps: dict[tuple[Line, Line], _GapStats] = {}
         self._unnamed: dict[tuple[Line, Line], list[float]] = {}  # count and time, since the last rows
+        # The lines before and after the latest step's gaps, and their times in each step that repeated them.
+        self._pattern: tuple[tuple[Line, ...], tuple[Line, ...]] = ((), ())
+        self._repeats: list[tuple[float, ...]] = []
         self._written_at = 0.0
         self._stage: int | None = None
         self._steps_in_stage = 0
 
     def book_step(self, totals: Totals, step: int, *, instrumented: bool) -> None:
         """Call it before the step's row is made: samples may prove a part of a gap to be another phase's."""
-        gaps, unnamed = self._gaps, self._unnamed
-        for gap in totals.gaps:
-            ms, key = gap[2], gap[:2]
-            stats = gaps.get(key) or self._new_gap(key)
-            if gap[4] is not None:
-                ms, rest = self._use_samples(gap, stats, totals)
+        if totals.gaps:
+            starts, ends, times, _, stacks = zip(*totals.gaps, strict=True)
+            if (
+                (starts, ends) == self._pattern
+                and max(times) < _MIN_NAMED_MS
+                and not (any(stacks) or instrumented)
+            ):
+                self._repeats.append(times)  # as in the step before, and all too short for a place
             else:
-                rest = ms
-            if not instrumented:
-                stats.durations.fresh.append(ms)
-            if rest >= _MIN_NAMED_MS:
-                entry = unnamed.setdefault(key, [0, 0.0])
-                entry[0] += 1
-                entry[1] += rest
+                self._book_repeats()
+                self._pattern = starts, ends
+                for gap in totals.gaps:
+                    self._book_gap(gap, totals, instrumented)
+        unnamed = self._unnamed
         if totals.stage != self._stage and totals.stage is not None:
             self._stage, self._steps_in_stage = totals.stage, 0
         self._steps_in_stage += 1
@@ -73,8 +76,25 @@ class Places:
             self._written_at = totals.start
             self.write_unnamed(step)
         if not step % 256:
-            for stats in gaps.values():
+            self._book_repeats()
+            for stats in self._gaps.values():
                 stats.durations.fold()
+
+    def _book_gap(self, gap: Gap, totals: Totals, instrumented: bool) -> None:
+        key = gap[:2]
+        stats = self._gaps.get(key) or self._new_gap(key)
+        ms, rest = (gap[2], gap[2]) if gap[4] is None else self._use_samples(gap, stats, totals)
+        if not instrumented:
+            stats.durations.fresh.append(ms)
+        if rest >= _MIN_NAMED_MS:
+            entry = self._unnamed.setdefault(key, [0, 0.0])
+            entry[0] += 1
+            entry[1] += rest
+
+    def _book_repeats(self) -> None:
+        repeats, self._repeats = self._repeats, []
+        for start, end, times in zip(*self._pattern, zip(*repeats, strict=True), strict=False):
+            (self._gaps.get((start, end)) or self._new_gap((start, end))).durations.fresh += times
 
     def write_unnamed(self, step: int) -> None:
         """Divide each short gap's time as all its samples so far are divided."""
@@ -116,9 +136,11 @@ class Places:
         self._steps_in_stage = 0
         if not keep_steps:
             self._gaps.clear()
+            self._repeats.clear()
             self._unnamed.clear()
 
     def write_gaps(self) -> None:
+        self._book_repeats()
         rows = []
         for (start, end), stats in sorted(self._gaps.items(), key=lambda item: -item[1].durations.total):
             if (durations := stats.durations).count:

@@ -214,7 +214,10 @@ class StepRows:
         if (rare := totals.rare) is not None:
             self.write_logs(rare.logs, self.next_step, captured)
             for table, columns in rare.rows:
-                self.rank[table].add(step=self.next_step, **columns)
+                if isinstance(columns, dict):
+                    self.rank[table].add(step=self.next_step, **columns)
+                else:
+                    self.rank[table].append_all([(self.next_step, *row) for row in columns])
             rare.logs, rare.rows = [], []
 
     def _times(self, phases: list[float], rare: Rare) -> list[float]:

@@ -414,7 +414,7 @@ class Segmenter:
     def _log_next(self, entry: tuple[str, float], boundary: bool) -> None:
         self._next_logs.append(entry)
 
-    def _row(self, row: tuple[str, dict[str, Any]], boundary: bool) -> None:
+    def _row(self, row: tuple[str, Any], boundary: bool) -> None:
         self.segment.totals.more.rows.append(row)
 
     def _count(self, data: tuple[str, float], boundary: bool) -> None:
@@ -464,6 +464,7 @@ class Segmenter:
         Kind.LOG: _log,
         Kind.LOG_NEXT: _log_next,
         Kind.ROW: _row,
+        Kind.ROWS: _row,
         Kind.COUNT: _count,
         Kind.SAMPLE: _sample,
         Kind.INSTRUMENTED: _instrumented,

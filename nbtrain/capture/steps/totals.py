@@ -63,7 +63,7 @@ class Rare:
         self.counts: dict[str, float] = {}  # added up, by the column of `steps`
         self.peaks: dict[str, float] = {}  # of further GPUs, by metric name
         self.logs: list[tuple[str, float]] = []
-        self.rows: list[tuple[str, dict[str, Any]]] = []  # for other tables; each still lacks its step
+        self.rows: list[tuple[str, Any]] = []  # for other tables; each still lacks its step
         self.places: dict[Place, tuple[int, float]] = {}  # how often, and milliseconds
         self.logged = Means()  # logged values that replace a column's captured one
         self.updated = Means()  # updates that were too many to keep one by one

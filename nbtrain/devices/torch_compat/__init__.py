@@ -61,6 +61,8 @@ LOADER_NEXT_INDEX = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderI
 MODULE_CALL_OVERRIDE = PrivateName("torch.nn", "Module._compiled_call_impl")
 MODULE_CALL = PrivateName("torch.nn", "Module._wrapped_call_impl")
 MODULE_PLAIN_CALL = PrivateName("torch.nn", "Module._call_impl")
+# `.to()`, `.cuda()` and `.cpu()` all end here, which saves asking a model for its device in every step.
+MODULE_CONVERT = PrivateName("torch.nn", "Module._apply")
 # `backward` and `grad` both end here, however they were imported; Dynamo knows those two by identity.
 RUN_BACKWARD = PrivateName("torch.autograd", "_engine_run_backward")
 # These are reached even when `clip_grad_norm_` or `clip_grad_value_` was imported before the profile.
@@ -279,16 +281,37 @@ dispatch_flags: dict[str, Any] = getattr(sys.modules.get("torch.utils._python_di
 IN_MODE = "_is_in_torch_dispatch_mode"
 
 
+def _skip(code: Any, *, callees: bool) -> bool:
+    """Tell Dynamo to leave this code's frames alone. False where torch cannot do that for their callees."""
+    names = ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")
+    if all(hasattr(_frames, name) for name in names):
+        skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip if callees else default))
+        return True
+    if hasattr(_frames, "skip_code"):
+        _frames.skip_code(code)
+    return False
+
+
 def uncompiled(fn: F) -> F:
     """Never compile `fn` as a frame of its own. What it calls is not affected."""
-    if all(
-        hasattr(_frames, name) for name in ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")
-    ):
-        action = _frames._FrameAction
-        _frames.set_code_exec_strategy(fn.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
-    elif hasattr(_frames, "skip_code"):
-        _frames.skip_code(fn.__code__)
+    _skip(fn.__code__, callees=False)
     return fn
+
+
+def opaque(fn: F) -> F:
+    """Compile neither `fn` nor anything that it calls. On torch 2.7 and later this costs a call nothing."""
+    if hasattr(fn, "__code__") and _skip(fn.__code__, callees=True):
+        return fn
+
+    def suspending(*args: Any, **kwargs: Any) -> Any:
+        prior = set_dynamo(None)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            set_dynamo(prior)
+
+    return uncompiled(suspending)  # type: ignore[return-value]
 
 
 @uncompiled

@@ -90,12 +90,8 @@ class Measurement:
         if not (self.sampled or first_bad):
             return total, []
         ratios = {} if self.weights is None or skipped else self.weights.by_parameter()
-        rows = (
-            {"layer": name, "grad_norm": each[key], "update_ratio": ratios.get(key)}
-            for key, name in layers.names.items()
-            if key in each
-        )
-        return total, [untimed(Kind.ROW, ("grad_norms", row)) for row in rows]
+        rows = [(name, each[key], ratios.get(key)) for key, name in layers.names.items() if key in each]
+        return total, [untimed(Kind.ROWS, ("grad_norms", rows))]
 
     def _by_parameter(self) -> dict[int, float]:
         found: dict[int, float] = {}
@@ -158,14 +154,30 @@ class GradientProbe(Probe):
     def quick_total(self, optimizer: Optimizer, tracked: Tracked) -> float | None:
         """The norm of a small model on the CPU. None whenever the general way is needed."""
         layers: Layers | None = tracked.gradients
-        if layers is None or layers.small is None or layers.updates >= layers.next_sample:
+        if layers is None or layers.small is None or (self._early and self._early_norms()):
             return None
-        if self._early and self._early_norms():
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
+        if layers.updates >= layers.next_sample:
+            return self._quick_sample(layers, layers.small, optimizer, grads)
+        total = layers.small(grads)
+        if total is None:
+            layers.small = None
             return None
-        total = layers.small([p.grad for group in optimizer.param_groups for p in group["params"]])
-        if total is None or not (total < math.inf or layers.seen_non_finite):
+        if not (total < math.inf or layers.seen_non_finite):
             return None
         layers.updates += 1
+        return total
+
+    def _quick_sample(
+        self, layers: Layers, small: SmallNorm, optimizer: Optimizer, grads: Any
+    ) -> float | None:
+        norms = None if clock.now() >= layers.next_ratios else small.each(grads)
+        if norms is None or not (total := math.hypot(*norms)) < math.inf:
+            return None
+        each = dict(zip(small.present(map(id, parameters_of(optimizer))), norms, strict=True))
+        rows = [(name, each[key], None) for key, name in layers.names.items() if key in each]
+        self.log.add(Kind.ROWS, ("grad_norms", rows))
+        layers.is_due()
         return total
 
     def measure_update(self, optimizer: Optimizer, tracked: Tracked, skipped: bool) -> Measurement | None:
@@ -258,7 +270,7 @@ class GradientProbe(Probe):
         tracked.gradients = self._layers[tracked.index] = layers
         if len(layers.names) != len(parameters) or (parameters and id(parameters[0]) not in layers.names):
             self._name(layers, tracked.index, parameters)
-        if layers.updates >= layers.next_sample:
+        if layers.small is None and layers.updates >= layers.next_sample:
             # A gradient that has been all zeros so far has to be looked at by itself.
             plain = not layers.shards and all(p.grad is None or id(p) not in layers.idle for p in parameters)
             layers.small = SmallNorm.plan([p.grad for p in parameters]) if plain else None
@@ -266,6 +278,7 @@ class GradientProbe(Probe):
 
     def _name(self, layers: Layers, index: int, parameters: list[Tensor]) -> None:
         ids = set(map(id, parameters))
+        layers.small = None
         layers.names = {key: name for key, name in self._models.parameter_names(ids).items() if key in ids}
         for position, parameter in enumerate(parameters):
             layers.names.setdefault(id(parameter), f"parameter {position}" + (f"/{index}" if index else ""))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from nbtrain.devices.torch_compat import foreach_norm
+from nbtrain.devices.torch_compat import FOREACH_NORM, foreach_norm
+
+T = TypeVar("T")
 
 # Their own norms overflow or round badly.
 _HALVES = (torch.float16, torch.bfloat16)
@@ -84,7 +88,10 @@ class SmallNorm:
     def __init__(self, present: list[bool], groups: list[list[int]]) -> None:
         self._count = len(present)
         self._absent = [index for index, is_there in enumerate(present) if not is_there]
-        self._groups = groups
+        self._present = present
+        self._joins = [itemgetter(*group) for group in groups if len(group) > 1]
+        self._alone = [group[0] for group in groups if len(group) == 1]
+        self._norms = FOREACH_NORM.get_or(foreach_norm)
 
     @classmethod
     def plan(cls, grads: Sequence[Tensor | None]) -> SmallNorm | None:
@@ -104,20 +111,25 @@ class SmallNorm:
 
     def __call__(self, grads: list[Any]) -> float | None:
         """None if the gradients are no longer as they were planned for."""
+        norms = self.each(grads, joined=self._count > _FEW)
+        return None if norms is None else math.hypot(*norms)
+
+    def each(self, grads: list[Any], joined: bool = False) -> list[float] | None:
+        """The norm of each gradient that is there, or of each group that can be `joined`."""
         if len(grads) != self._count or (self._absent and any(grads[i] is not None for i in self._absent)):
             return None
         try:
-            if self._count > _FEW:
-                grads = [
-                    torch.cat([grads[index] for index in group]) if len(group) > 1 else grads[group[0]]
-                    for group in self._groups
-                ]
+            if joined:
+                grads = [torch.cat(group(grads)) for group in self._joins] + [grads[i] for i in self._alone]
             elif self._absent:
-                grads = [grad for grad in grads if grad is not None]
-            # `tolist` gives a 0-d tensor's number without going through the dispatcher, as `item` does.
-            return math.hypot(*map(Tensor.tolist, foreach_norm(grads)))  # type: ignore[arg-type]
+                grads = list(self.present(grads))
+            return list(map(Tensor.item, self._norms(grads)))
         except (RuntimeError, TypeError):  # one has become sparse, or None
             return None
+
+    def present(self, values: Iterable[T]) -> Iterator[T]:
+        """Of a value for each parameter, those whose parameter has a gradient."""
+        return compress(values, self._present)
 
 
 def tensor_norms(tensors: Sequence[Tensor], norm_type: float = 2.0) -> list[tuple[list[int], Tensor]]:
