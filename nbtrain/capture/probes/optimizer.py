@@ -127,18 +127,27 @@ class UpdateProbe(Probe):
 
     def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
         def __enter__(block: Any) -> Any:
-            if not is_dynamo_compiling() and block.name[:10] == "Optimizer.":
+            if is_dynamo_compiling() or block.name[:10] != "Optimizer.":
+                return enter(block)
+            try:
                 self._enter_block(block, _getframe(1))
-            return enter(block)
+                return enter(block)
+            except KeyboardInterrupt:
+                self.recorder.interrupted()
+                raise
 
         return uncompiled(__enter__)
 
     def _exiting(self, exit: Callable[..., Any]) -> Callable[..., Any]:
         def __exit__(block: Any, kind: Any, raised: BaseException | None, traceback: Any) -> Any:
-            result = exit(block, kind, raised, traceback)
-            if not is_dynamo_compiling() and block in self._open:
-                self._exit_block(self._open.pop(block), raised)
-            return result
+            try:
+                result = exit(block, kind, raised, traceback)
+                if not is_dynamo_compiling() and block in self._open:
+                    self._exit_block(self._open.pop(block), raised)
+                return result
+            except KeyboardInterrupt:
+                self.recorder.interrupted()
+                raise
 
         return uncompiled(__exit__)
 
@@ -162,9 +171,6 @@ class UpdateProbe(Probe):
                 self._open[block] = resume
         except Exception as error:
             self.recover(error, outer)
-        except KeyboardInterrupt:
-            self.recorder.interrupted()
-            raise
 
     @opaque
     def _exit_block(self, token: Any, raised: BaseException | None) -> None:
@@ -177,9 +183,6 @@ class UpdateProbe(Probe):
                 self._after_step(token, raised)
         except Exception as error:
             self.recover(error)
-        except KeyboardInterrupt:
-            self.recorder.interrupted()
-            raise
 
     def _before_zero_grad(self, frame: FrameType) -> Any:
         log = self.log

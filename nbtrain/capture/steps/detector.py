@@ -275,6 +275,8 @@ class StepDetector:
         elif rule == BACKWARD_PASS:
             self._ahead = _joined(self._ahead, segment)
         else:
+            if self.rule > FETCH:  # fetched for a later batch, or before a `break`
+                self._stock, segment.totals.samples = self._stock + (segment.totals.samples or 0), None
             self._attach(segment)
 
     def _settle_training(self, segment: Segment) -> None:
