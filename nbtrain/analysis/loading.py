@@ -18,12 +18,15 @@ from nbtrain.record.table import Arrays
 # A slow sample takes this many times the median one, and this much longer, each time that it is loaded.
 SLOW_FACTOR = 5
 SLOW_MS = 20.0
+# One load is easily slowed by the machine, so it must take this much longer.
+SLOW_ONCE_MS = 40.0
 
 
 class SlowSample(NamedTuple):
     key: int | str
     ms: float  # of an average load
     lost_ms: float  # in all its loads, beyond the median sample's time
+    repeated: bool  # it was loaded more than once
 
 
 class WorkersNeeded(NamedTuple):
@@ -71,9 +74,10 @@ class Loading:
     @cached_property
     def slow(self) -> list[SlowSample]:
         usual, rows = self.info.get("sample_ms", math.inf), self.samples
-        chosen = (rows["min_ms"] >= max(SLOW_FACTOR * usual, usual + SLOW_MS)) & ~rows["first"]
+        longer = np.where(rows["calls"] > 1, SLOW_MS, SLOW_ONCE_MS)
+        chosen = (rows["min_ms"] >= np.maximum(SLOW_FACTOR * usual, usual + longer)) & ~rows["first"]
         return [
-            SlowSample(sample_index(index), float(total / calls), float(total - calls * usual))
+            SlowSample(sample_index(index), float(total / calls), float(total - calls * usual), calls > 1)
             for index, total, calls in zip(
                 *(rows[name][chosen] for name in ("index", "total_ms", "calls")), strict=True
             )

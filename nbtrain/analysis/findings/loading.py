@@ -39,6 +39,8 @@ def slow_samples(window: Window, meta: Meta) -> Finding | None:
     # Otherwise `slow_steps` has this time, and more.
     explains = waited_ms >= 0.5 * stalls_ms
     keys, many = [sample.key for sample in slow], len(slow) > 1
+    # Samples that were loaded once may have met the machine's own hiccups, or a wait for a core.
+    certain = any(each.repeated for each in slow) or (many and lost_ms > info.get("core_wait_ms", 0.0))
     each_ms = sum(sample.ms for sample in slow) / len(slow)
     if info["style"] == "iterable":
         which = f"{'positions' if many else 'position'} {name_some(keys)} of a worker's stream"
@@ -47,12 +49,13 @@ def slow_samples(window: Window, meta: Meta) -> Finding | None:
     else:
         which = f"{'indices' if many else 'index'} {name_some([repr(key) for key in keys])}"
         advice = f"Look at `loader.dataset[{keys[0]!r}]`: shrink, cache or drop such samples."
+    if not certain:
+        advice += " The machine may have been busy instead: a second epoch would tell."
     if loading.workers:
         advice += " A larger prefetch_factor lets the other workers go on meanwhile."
     return Finding(
         "slow_samples",
-        # One load of one sample may have been the machine's own hiccup.
-        "warning" if explains and (many or slow[0].lost_ms > slow[0].ms) else "info",
+        "warning" if explains and certain else "info",
         f"{format_count(len(slow), 'sample')} took {format_ms(each_ms)}{' each' * many} to load ({which}); a "
         f"typical sample takes {format_ms(info['sample_ms'])}. That is {share:.0%} of the loader's time.",
         {

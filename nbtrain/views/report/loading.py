@@ -6,7 +6,8 @@ import math
 
 from nbtrain.analysis.findings.phrases import name_line
 from nbtrain.analysis.loading import Loading, loadings
-from nbtrain.units import format_count, format_ms
+from nbtrain.analysis.window import largest
+from nbtrain.units import format_bytes, format_count, format_ms
 from nbtrain.views.report.blocks import Bar, Block, Cell, Code, Column, Facts, Grid, Part, Prose, Section
 from nbtrain.views.report.subject import Subject
 from nbtrain.views.report.wording import clip, format_share, joined, ratio
@@ -62,6 +63,9 @@ def _facts(loading: Loading) -> Facts:
         busy = format_count(needed.cores, "busy core") + (f" ({cores} usable)" if cores else "")
         pace = f"the loop uses a batch in {format_ms(needed.loop_ms)}"
         facts.append(("To keep up", joined(f"{format_count(needed.workers, 'worker')} on {busy}", pace)))
+    private = largest(loading.window.rank["system"].columns()["workers_private_bytes"])
+    if loading.workers and private:
+        facts.append(("Workers' memory", f"up to {format_bytes(private)} private, all workers together"))
     return Facts(facts)
 
 

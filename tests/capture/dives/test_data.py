@@ -20,6 +20,14 @@ FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
 anywhere = pytest.mark.parametrize("workers", [{}, FORK], ids=["no workers", "forked"])
 
 
+@pytest.fixture
+def ticking(ticking, monkeypatch):
+    """The system's own counters have no place beside the fake clock."""
+    monkeypatch.setattr("time.thread_time", lambda: 0.0)
+    monkeypatch.setattr(timer, "_core_wait_s", lambda: None)
+    return ticking
+
+
 def wait(ms):
     if hasattr(clock.now, "wait"):
         clock.now.seconds += ms / 1e3
@@ -397,9 +405,7 @@ def test_slow_samples_that_the_loop_hardly_waits_for_or_a_slow_first_one_are_no_
     assert "slow_samples" not in kinds(run)
 
 
-def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path, monkeypatch):
-    monkeypatch.setattr("time.thread_time", lambda: 0.0)
-    monkeypatch.setattr(timer, "_core_wait_s", lambda: None)
+def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path):
     run = profiled(DataLoader(Photos(160), 8), step_ms=7)
     text = " ".join(str(run).split())
     assert "Inside the loader (75% is in Blur.__call__" in text
@@ -407,3 +413,17 @@ def test_the_report_says_how_many_workers_would_keep_up(ticking, tmp_path, monke
     # They wait more than they compute, so they may outnumber the cores.
     assert "pass num_workers=5," in kinds(run)["data_bound"].advice
     assert "Blur.__call__" in run.to_html(tmp_path / "report.html").read_text()
+
+
+def test_one_slow_load_is_only_info_until_it_happens_again(ticking):
+    loader = DataLoader(Photos(80, (37,), slow_ms=300), 4)
+    once, twice = (kinds(profiled(loader, epochs))["slow_samples"] for epochs in (1, 2))
+    assert (once.severity, twice.severity) == ("info", "warning")
+    assert "1 sample took 303 ms to load (index 37); a typical sample takes 4.00 ms" in twice.message
+
+
+def test_the_report_gives_the_workers_private_memory(ticking):
+    with quiet(data=True) as run:
+        fit(DataLoader(Photos(8), 4, **FORK))
+        active.recorders[0].rank["system"].add(time_s=0.0, workers_private_bytes=9e10)
+    assert "Workers' memory up to 90.0 GB private" in " ".join(str(run).split())
