@@ -95,6 +95,11 @@ def _worker_advice(window: Window, meta: Meta, loader: LoaderInfo, share: Share)
     batch_ms = share.step_ms * workers if workers else share.ms
     needed = max(math.ceil(batch_ms / max(share.step_ms - share.ms, 1e-3)), workers + 1, 2)
     room, inside = cores or MAX_WORKERS, training_loading(window)
+    if inside is not None and workers and inside.info.get("core_wait_ms", 0.0) > inside.info["load_ms"] / 2:
+        return (
+            f"The DataLoader's workers (num_workers={workers}) mostly wait for a free core, so more will not "
+            f"help: stop other programs, call torch.set_num_threads with fewer, or {_CHEAPER}."
+        )
     if inside is not None and inside.needed is not None:
         # A worker needs no core while it waits for a disk or the network.
         needed = max(inside.needed.workers, workers + 1)

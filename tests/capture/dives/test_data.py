@@ -427,3 +427,11 @@ def test_the_report_gives_the_workers_private_memory(ticking):
         fit(DataLoader(Photos(8), 4, **FORK))
         active.recorders[0].rank["system"].add(time_s=0.0, workers_private_bytes=9e10)
     assert "Workers' memory up to 90.0 GB private" in " ".join(str(run).split())
+
+
+def test_workers_that_wait_for_a_core_are_not_told_to_multiply(ticking):
+    run = profiled(DataLoader(Photos(160), 8), step_ms=7)
+    info = run._record.ranks[0].state["loading"][0]
+    info["core_wait_ms"] = 0.7 * info["load_ms"]
+    run._record.ranks[0].state["loaders"][0]["num_workers"] = 2
+    assert "mostly wait for a free core, so more will not help" in kinds(run)["data_bound"].advice
