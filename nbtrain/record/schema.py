@@ -108,7 +108,7 @@ TABLES: dict[str, Columns] = {
     #             and listed under the last of those steps, except in the first 400 steps of a stage.
     #   part      the phase that holds the time; outside the steps also "setup" or "teardown"
     #   kind      "passes" with no gradient, a "save", one long "pause", or regular "code" between phases
-    #   location  "get_batch (cell 3, line 5)", or "cell 3, line 5" in the training loop's own function
+    #   location  "get_batch (cell 3, line 5)", or "cell 3, line 5" outside any function
     #   count     how often it happened: validations, not their batches
     "places": {
         "step": "int",
