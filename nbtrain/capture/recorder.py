@@ -52,6 +52,7 @@ class Options:
     total: int | None = None
     watch: tuple[str, ...] | None = None
     data: bool = False
+    find_nan: bool = False
 
 
 def _identity(error: BaseException) -> object:

@@ -87,11 +87,11 @@ TABLES: dict[str, Columns] = {
     "system": {
         "time_s": "float",
         **_floats("rss_bytes", "workers_rss_bytes", "cpu_percent", "workers_cpu_percent"),
-        # What the workers have written to, and so share with no other process. Linux only, in some rows.
-        "workers_private_bytes": "float",
         **_floats("gpu_percent", "gpu_used_bytes", "power_w", "power_limit_w", "energy_j"),
         # `throttle` holds NVML's bit mask of reasons.
         **_floats("temperature_c", "sm_clock_mhz", "throttle", "default_power_limit_w"),
+        # What the workers have written to, and so share with no other process. Linux only, in some rows.
+        "workers_private_bytes": "float",
     },
     # `kind` is "text" (UTF-8), "image" (PNG) or "audio" (WAV).
     "media": {"step": "int", "name": "text", "kind": "text", "data": "bytes"},

@@ -13,6 +13,7 @@ _SWITCHES = {
     "ops": "the top operators and kernels",
     "find_syncs": "hidden waits for the device, by source line",
     "data": "inside the DataLoader and its workers: transforms, lines and the slowest samples",
+    "find_nan": "the operation, module, line and sample of the first NaN; slows every step",
 }
 _OFF_SWITCHES = {
     "live": "show nothing while it runs",

@@ -95,6 +95,7 @@ class profile:
     memory       True, False, or "exact" to count tensor bytes on the CPU
     modules, lines, ops, find_syncs
                  deep dives, each of which slows a few steps
+    find_nan     check every operator, to name the one that makes the first NaN; slows every step
     data         look inside the DataLoader and its workers
     """
 
@@ -119,9 +120,11 @@ class profile:
         ops: bool = False,
         find_syncs: bool = False,
         data: bool = False,
+        find_nan: bool = False,
     ) -> None:
         self._options = Options(device, sync, first_step, grad_norms, memory, modules, lines, ops, find_syncs)
         self._options = dataclasses.replace(self._options, total=total, watch=_as_names(watch), data=data)
+        self._options = dataclasses.replace(self._options, find_nan=find_nan)
         _check(name, self._options)
         check_live(live)
         self._name, self._live, self._report = name, live, report

@@ -20,6 +20,7 @@ from nbtrain.analysis.findings import (
     launching,
     loading,
     loop_bugs,
+    nans,
     peers,
     shares,
     stalls,
@@ -75,7 +76,7 @@ RANK_RULES: tuple[RankRule, ...] = (
     batches.worker_memory,
     footprint.memory_pressure,
     footprint.fragmentation,
-    gradients.non_finite,
+    nans.non_finite,
     _in_each_stage(gradients.grad_spike),
     gradients.no_gradient,
     _in_each_stage(curves.diverging),
@@ -118,7 +119,7 @@ def find(record: Record, *, recent: int | None = None) -> list[Finding]:
 def find_non_finite(record: Record) -> Finding | None:
     """`non_finite` alone, over the whole run: the first bad step matters however long ago it was."""
     ranks = list(record.ranks)
-    checked = ((rank, _apply(gradients.non_finite, Window(rank), record.meta)) for rank in ranks)
+    checked = ((rank, _apply(nans.non_finite, Window(rank), record.meta)) for rank in ranks)
     found = [replace(finding, rank=rank.rank) for rank, finding in checked if finding]
     return _merge(found, len(ranks)) if found else None
 

@@ -30,7 +30,11 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
         return False
     # These have found a cause of their own.
     if symptom.kind == "non_finite":
-        return symptom.evidence.get("what") in ("loss", "gradient") and symptom.evidence["first_step"] > 1
+        return (
+            symptom.evidence.get("what") in ("loss", "gradient")
+            and symptom.evidence.get("count", 0) > 0
+            and symptom.evidence["first_step"] > 1
+        )
     return not (cause.kind == "eval_builds_graph" and "variable" in symptom.evidence)
 
 

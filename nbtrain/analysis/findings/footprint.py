@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
+from nbtrain.analysis.findings.loop_bugs import seen
 from nbtrain.analysis.training import training_loader
 from nbtrain.analysis.window import Floats, Window, largest, median, total
 from nbtrain.record.state import Meta
@@ -50,13 +51,14 @@ def _growth(steps: Floats, levels: Floats, floor: float) -> _Growth | None:
 
 def memory_leak(window: Window, meta: Meta) -> Finding | None:
     """Each step leaves memory behind."""
+    holder = seen(window, "memory_leak") or {}
     if window.steady_count < LEAK_STEPS:
         return None
     steps = window.of_steady("step")
     rss = "RSS" in window.state.get("memory_source", "")
     room = window.state.get("device", {}).get("total_bytes")
     growth = _growth(steps, window.of_steady("end_bytes"), LEAK_RSS_BYTES if rss else LEAK_BYTES)
-    if growth:
+    if growth := growth or _growth_by_epoch(window, holder, LEAK_RSS_BYTES if rss else LEAK_BYTES):
         # A step needs its own peak on top of what is left behind.
         need = median(window.of_steady("peak_bytes") - window.of_steady("end_bytes")) or 0.0
         return _leak(window, growth, room - need if room else None, "GPU" if window.on_cuda else "", rss)
@@ -64,7 +66,52 @@ def memory_leak(window: Window, meta: Meta) -> Finding | None:
         at = np.interp(window.system["time_s"], window.of_steady("start_s"), steps)
         if growth := _growth(at, window.system["rss_bytes"], LEAK_RSS_BYTES):
             return _leak(window, growth, meta.get("environment", {}).get("memory_bytes"), "Host", True)
-    return None
+    return _kept_graphs(holder)
+
+
+def _growth_by_epoch(window: Window, holder: dict[str, Any], floor: float) -> _Growth | None:
+    """Growth in a few large steps, as from validation. So few need a variable that accounts for them."""
+    levels, steps = window["end_bytes"], window["step"]
+    if holder.get("held_bytes", 0) < floor or not np.isfinite(levels).all() or not window.is_whole_run:
+        return None
+    starts = np.flatnonzero(window["epoch_start"])
+    edges = starts if len(starts) >= 3 else np.arange(3) * len(levels) // 3
+    rises = np.diff(np.minimum.reduceat(levels, edges))
+    if rises.sum() < floor or rises[len(rises) // 2 :].sum() < 0.2 * rises.sum():
+        return None
+    per_step = float(rises.sum() / max(steps[edges[-1]] - steps[edges[0]], 1))
+    return _Growth(per_step, per_step * len(steps), float(levels[-1]))
+
+
+def _kept_graphs(holder: dict[str, Any]) -> Finding | None:
+    """Graphs that are kept are a leak also where the heap has had room for them so far."""
+    if holder.get("holds") != "sum" and not (
+        holder.get("holds") == "graphs" and holder["held_bytes"] >= LEAK_BYTES
+    ):
+        return None
+    sentence, advice = _blame(holder, "`.item()`")
+    return Finding(
+        "memory_leak", "warning", f"Memory grows. {sentence}", _facts(holder), advice, holder.get("location")
+    )
+
+
+def _facts(holder: dict[str, Any]) -> dict[str, Any]:
+    return {key: holder[key] for key in ("variable", "code", "items", "held_bytes") if key in holder}
+
+
+def _blame(holder: dict[str, Any], instead: str) -> tuple[str, str]:
+    """A sentence on the variable that grows, and the advice."""
+    name, fed = holder["variable"], f", from `{holder['code']}`" if "code" in holder else ""
+    if holder["holds"] == "sum":
+        return f"`{name}` keeps the graph of every step{fed}.", f"Add the value's {instead} to it instead."
+    size = f" and {format_bytes(holder['held_bytes'])}" if holder["held_bytes"] >= 1e6 else ""
+    sentence = f"`{name}` has gained {format_count(holder['items'], 'item')}{size}{fed}."
+    if holder["holds"] == "graphs":
+        return (
+            f"{sentence} Each keeps its graph.",
+            f"Keep a number's {instead}, and a tensor's `.detach().cpu()`.",
+        )
+    return sentence, f"Keep less in `{name}`, or empty it once it has been used."
 
 
 def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: bool) -> Finding:
@@ -82,6 +129,14 @@ def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: 
             severity = "critical"
     # On the host even a tiny tensor that is kept can pin the heap around it, and reading it costs no sync.
     instead = "`loss.detach()`" if window.on_cuda else "`loss.item()`"
+    holder = seen(window, "memory_leak") or {}
+    # A graph's own nodes are on the host, and are too small and many to be weighed.
+    if holder and (holder.get("held_bytes", 0) >= 0.25 * growth.grown or (rss and holder["holds"] != "data")):
+        sentence, advice = _blame(holder, instead.replace("loss", ""))
+        evidence.update(_facts(holder))
+        return Finding(
+            "memory_leak", severity, f"{message} {sentence}", evidence, advice, holder.get("location")
+        )
     advice = (
         "Look for tensors that are kept from step to step, as by `losses.append(loss)` or `total += loss`, "
         f"and keep {instead} instead. %gpumem (nbtrain.holders()) names the variables that hold memory."

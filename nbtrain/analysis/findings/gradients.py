@@ -1,8 +1,6 @@
-"""Findings about learning itself: numbers that are not finite, spikes, and parameters that stand still."""
+"""Findings about the gradients: spikes, and parameters that get none."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +12,6 @@ from nbtrain.analysis.window import Window, measured, median
 from nbtrain.record.state import Meta
 from nbtrain.units import format_count
 
-# A GradScaler skips some first steps while it halves its scale down from 65,536.
-SCALER_STEPS = 20
 SPIKE_FACTOR = 10.0
 SPIKE_OVER_HIGHEST = 5.0
 # A layer behind a zero-initialised one has no gradient in its first steps.
@@ -24,92 +20,13 @@ _RECENT_LAYER_ROWS = 5000
 _LISTED = 20
 
 
-def _layers_at(window: Window, step: int) -> dict[str, float]:
+def layers_at(window: Window, step: int) -> dict[str, float]:
     """The layers' gradient norms in that step, in the model's order, if they were recorded."""
     table = window.rank["grad_norms"]
     start = 0 if window.recent is None else max(len(table) - _RECENT_LAYER_ROWS, 0)
     rows = table.columns(("step", "layer", "grad_norm"), start)
     here = rows["step"] == step
     return dict(zip(rows["layer"][here], rows["grad_norm"][here].tolist(), strict=True))
-
-
-def _layer_of(parameter: str) -> str:
-    return parameter.removesuffix(".weight").removesuffix(".bias")
-
-
-def non_finite(window: Window, meta: Meta) -> Finding | None:
-    """The loss or the gradient became NaN or infinite."""
-    bad_loss = window["nan_loss"] | np.isinf(window["loss"])
-    # An overflow that the loss scaler caught is its daily work.
-    bad = bad_loss | ((window["nan_grad_norm"] | np.isinf(window["grad_norm"])) & ~window["skipped"])
-    if not bad.any():
-        return _keeps_skipping(window)
-    first = int(bad.argmax())
-    step, count = int(window["step"][first]), int(bad.sum())
-    what = "loss" if bad_loss[first] else "gradient"
-    when = f"since step {step} or earlier" if window.start and not first else f"in step {step}"
-    later = "" if count == 1 else f" and in {format_count(count - 1, 'later step')}"
-    message = f"The {what} was not finite {when}{later}."
-    evidence: dict[str, Any] = {"first_step": step, "what": what, "count": count}
-    layers = _layers_at(window, step)
-    broken = [name for name, norm in layers.items() if not np.isfinite(norm)]
-    location = None
-    if broken:
-        evidence["layers"] = broken[-_LISTED:]
-        if what == "gradient":
-            # Backward runs from the last layer to the first, and spoils every layer after it goes wrong.
-            location = evidence["layer"] = _layer_of(broken[-1])
-            message += f" In the order of backward, the first bad layer is `{location}`."
-    harmless = bool(window["skipped"][bad].all() and not bad[-1])
-    return Finding(
-        "non_finite",
-        "warning" if harmless else "critical",
-        message,
-        evidence,
-        _non_finite_advice(window, first, what),
-        location,
-    )
-
-
-def _non_finite_advice(window: Window, first: int, what: str) -> str:
-    norms = measured(window["grad_norm"][:first])
-    if len(norms) >= 2 and norms[-5:].max() > 100 * (median(norms[: max(len(norms) // 2, 1)][:5]) or np.inf):
-        rate = window["lr"][first]
-        clip = "" if "clip_norm" in window.state else ", or clip with torch.nn.utils.clip_grad_norm_"
-        lower = f"lower the learning rate from {rate:.3g}" if np.isfinite(rate) else "lower the learning rate"
-        return f"Training diverged, and the gradient norm reached {norms[-5:].max():.3g}: {lower}{clip}."
-    advice = (
-        "Check that step's batch for NaN, and the model and the loss for log(0), a division by zero or a "
-        "softmax over a fully masked row."
-        if what == "loss"
-        else "The loss was finite, so look for sqrt, a norm or a power at 0, or a bad branch in where(). "
-        "torch.autograd.detect_anomaly() names the operation."
-    )
-    if any(
-        "float16" in (model.get("autocast"), model.get("dtype")) for model in window.state.get("models", [])
-    ):
-        advice += f" float16 overflows above 65,504: {_wider(window)}."
-    return advice
-
-
-def _wider(window: Window) -> str:
-    has_bf16 = window.state.get("device", {}).get("capability", [8])[0] >= 8
-    return "use bfloat16" if has_bf16 else "use a GradScaler, and run the part that overflows in float32"
-
-
-def _keeps_skipping(window: Window) -> Finding | None:
-    settled = max(SCALER_STEPS - window.start, 0)
-    skipped = window["skipped"][settled:]
-    if len(skipped) < MIN_STEPS or skipped.mean() < 0.25:
-        return None
-    return Finding(
-        "non_finite",
-        "warning",
-        f"The loss scaler skipped {skipped.mean():.0%} of the steps, because their gradients were not "
-        "finite.",
-        {"first_step": int(window["step"][settled + skipped.argmax()]), "skipped": int(skipped.sum())},
-        f"A lower scale has not helped, so the overflow is in the model: {_wider(window)}.",
-    )
 
 
 def grad_spike(window: Window, meta: Meta) -> Finding | None:
@@ -140,7 +57,7 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
     message = f"The gradient norm jumped to {norm:.3g} in step {step}, from about {before:.3g}."
     if len(steps) > 1:
         message += f" It spiked in {name_steps(steps.tolist())}."
-    layers = {name: value for name, value in _layers_at(window, step).items() if np.isfinite(value)}
+    layers = {name: value for name, value in layers_at(window, step).items() if np.isfinite(value)}
     clip = window.state.get("clip_norm")
     contained = clip is not None and clip <= SPIKE_FACTOR * before
     advice = (

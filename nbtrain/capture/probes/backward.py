@@ -54,6 +54,7 @@ class BackwardProbe(Probe):
         # Set by other probes: called with the roots before `backward()`, and with nothing after it.
         self.on_begin: list[Callable[[Sequence[Any]], None]] = []
         self.on_end: list[Callable[[], None]] = []
+        self.on_bad_loss: list[Callable[[], None]] = []  # only where the loss is known at once
         self._forward: ForwardProbe = recorder.probes[ForwardProbe]
         # What a GradScaler has scaled, by the id of the result: the scalar before, and the scale.
         self._scaled: dict[int, tuple[PendingValue | None, PendingValue]] = {}
@@ -73,6 +74,10 @@ class BackwardProbe(Probe):
     def scaled(self, result: object, loss: PendingValue | None, scale: PendingValue) -> None:
         if len(self._scaled) < _MAX_SCALED:
             self._scaled[id(result)] = loss, scale
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self._scaled)
 
     def forget_scaled(self) -> None:
         self._scaled.clear()
@@ -150,6 +155,8 @@ class BackwardProbe(Probe):
             if type(root) is Tensor and root.is_cpu and not self._scaled:
                 if type(loss := root.item() * weight.item()) is float:
                     self.log.add(Kind.LOSS, (loss, functional))
+                    for listener in self.on_bad_loss if loss - loss else ():
+                        listener()
             elif not root.is_complex():
                 self._log_later(root, weight, functional)
 

@@ -26,8 +26,11 @@ from nbtrain.capture.probes.grad_scaler import ScalerProbe
 from nbtrain.capture.probes.gradients.monitor import GradientProbe
 from nbtrain.capture.probes.learning.batches import BatchCheck
 from nbtrain.capture.probes.learning.clearing import ClearingCheck
+from nbtrain.capture.probes.learning.first_nan import FirstNanCheck
+from nbtrain.capture.probes.learning.leaks import LeakCheck
 from nbtrain.capture.probes.learning.losses import GraphCheck
 from nbtrain.capture.probes.learning.modes import EvalModeCheck, ValidationCheck
+from nbtrain.capture.probes.learning.nan_origin import NanOriginCheck
 from nbtrain.capture.probes.learning.unoptimized import UpdateCheck
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.probes.trackers import TrackerProbe
@@ -60,6 +63,9 @@ PROBES: list[type[Probe]] = [
     EvalModeCheck,
     ValidationCheck,
     BatchCheck,
+    LeakCheck,
+    FirstNanCheck,
+    NanOriginCheck,
     # In the order of their sampling windows. Only the first sees the code before the loop.
     LineDive,
     ModuleDive,

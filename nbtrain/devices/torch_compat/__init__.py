@@ -90,6 +90,10 @@ FOREACH_NORM = PrivateName("torch", "_foreach_norm")
 SEQUENCE_NUMBER = PrivateName("torch.autograd", "_get_sequence_nr")
 # Not negative inside a backward pass, where a checkpoint repeats its forward.
 GRAPH_TASK = PrivateName("torch._C", "_current_graph_task_id")
+# The node whose backward is running.
+CURRENT_NODE = PrivateName("torch._C", "_current_autograd_node")
+# The one way to see every operator's result, in forward and in backward.
+DISPATCH_MODE_BASE = PrivateName("torch.utils._python_dispatch", "TorchDispatchMode")
 # How DDP and FSDP have a function called at the end of a backward pass.
 QUEUE_CALLBACK = PrivateName("torch.autograd", "Variable._execution_engine.queue_callback")
 
@@ -228,6 +232,21 @@ def node_shape(node: Any, output: int = 0) -> list[int]:
 def saved_setting(node: Any, name: str) -> Any:
     """A plain argument that the node's operator was given, such as "dim"."""
     return getattr(node, f"_saved_{name}")
+
+
+def operator_facts(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[str | None, list[Any]]:
+    """A dispatched operator's name, or None if it only makes a view; and the arguments that it writes to."""
+    schema = getattr(operator, "_schema", None)
+    if schema is None or operator.is_view:
+        return None, []
+    written = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for at, argument in enumerate(schema.arguments if schema.is_mutable else ())
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return schema.name.partition("::")[2], written
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -1,0 +1,223 @@
+"""Finds the variable that grows through a run, and the line that feeds it."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nbtrain.capture.probes.learning.check import Check
+from nbtrain.capture.source_lines import Line, code_of, describe, is_users
+from nbtrain.capture.variables import user_frames, visible_variables
+from nbtrain.devices import torch_compat
+from nbtrain.devices.torch_compat import node_number
+from nbtrain.memory.reach import StorageWalker
+
+_CONTAINERS = (list, dict, deque, set)
+_FEEDERS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "push"})
+_FIRST_CENSUS = 16  # backward passes; then one each time that they have doubled
+_MAX_PARTS = 64
+_MAX_SOURCES = 32
+_SAMPLED_ITEMS = 4
+_MIN_BYTES = 1e6
+_CHAINED_STEPS = 8
+_MAX_LINKS = 20_000
+
+
+def _parts(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The containers and tensors in a variable, in its attributes and in its small dicts."""
+    kind = type(value)
+    if issubclass(kind, (Tensor, *_CONTAINERS)):
+        yield name, value
+        if depth and issubclass(kind, dict) and dict.__len__(value) <= _MAX_PARTS:
+            for key, item in list(dict.items(value)):
+                if type(key) is str:
+                    yield from _parts(f"{name}[{key!r}]", item, 0)
+    elif depth and kind.__module__ not in ("builtins", "nbtrain") and not issubclass(kind, type | Optimizer):
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return
+        for key, item in list(islice(attributes.items(), _MAX_PARTS)):
+            if not key.startswith("_"):
+                yield from _parts(f"{name}.{key}", item, depth - 1)
+
+
+def _plain(container: Any) -> Any:
+    """Its built-in type, whose methods run no code of the user's."""
+    return next(kind for kind in _CONTAINERS if issubclass(type(container), kind))
+
+
+def _last_items(container: Any, count: int) -> list[Any]:
+    kind = _plain(container)
+    items: Any = dict.values(container) if kind is dict else container
+    return list(islice(set.__iter__(items) if kind is set else type(items).__reversed__(items), count))
+
+
+def _has_graph(item: Any) -> bool:
+    parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else (item,)
+    return any(isinstance(part, Tensor) and part.grad_fn is not None for part in islice(parts, _MAX_PARTS))
+
+
+def _chains_steps(node: Any, span: float) -> bool:
+    """Whether its graph is a long sum, whose terms are further apart than `span` nodes."""
+    newest = node_number(node)
+    for links in range(_MAX_LINKS):
+        parents = [parent for parent, _ in node.next_functions if parent is not None]
+        node = min(parents, key=node_number, default=None)
+        if node is None:
+            return False
+        if newest - node_number(node) > span and links >= _CHAINED_STEPS - 1:
+            return True
+    return False
+
+
+def _feeding_line(name: str, sources: list[str]) -> Line | None:
+    """The line that adds to the variable. None if several do, since any of them might be the one."""
+    tail = name.partition(".")[2]
+
+    def is_it(node: ast.AST) -> bool:
+        text = ast.unparse(node)
+        # In a method, `trainer.losses` is `self.losses`.
+        return text == name or (bool(tail) and text == f"self.{tail.rpartition('.')[2]}")
+
+    def feeds(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _FEEDERS:
+            owner = node.func.value
+            by_key = isinstance(owner, ast.Subscript) and not isinstance(owner.slice, ast.Constant)
+            return is_it(owner) or (by_key and name.startswith(f"{ast.unparse(owner.value)}["))  # type: ignore[attr-defined]
+        if isinstance(node, ast.Assign):
+            target = node.targets[0]
+            if isinstance(target, ast.Subscript) and is_it(target.value):
+                return True
+            return is_it(target) and any(map(is_it, ast.walk(node.value)))
+        return isinstance(node, ast.AugAssign) and is_it(node.target)
+
+    word = name.rpartition(".")[2].partition("[")[0]
+    for filename in sources:
+        lines = [
+            (filename, number)
+            for number, text in enumerate(linecache.getlines(filename), 1)
+            if word in text and any(map(feeds, _nodes(text)))
+        ]
+        if lines:
+            return lines[0] if len(lines) == 1 else None
+    return None
+
+
+def _nodes(text: str) -> Iterator[ast.AST]:
+    """Of one line. A cell's text may not parse as a whole, and a statement may go on in the next line."""
+    for ending in ("", ")", "})", "))", "])"):
+        try:
+            return ast.walk(ast.parse(text.strip() + ending))
+        except (SyntaxError, ValueError):
+            continue
+    return iter(())
+
+
+class LeakCheck(Check):
+    """Counts the items in the user's containers, at the start and then rarely. It keeps only their ids."""
+
+    title = "The search for the variable that grows"
+
+    def install(self) -> None:
+        self._lengths: dict[int, int] = {}  # at first sight, by the container's id
+        self._sources: dict[str, None] = {}
+        self._globals: dict[str, Any] = {}  # a cell's code has ended by the time of the last census
+        self._next_node = torch_compat.SEQUENCE_NUMBER.get()
+        self._first_node = self._next_node()
+        self._next_census = _FIRST_CENSUS
+        self._found: dict[str, dict[str, Any]] = {}
+        self.listen(self.backward, "on_begin", self._on_first_backward)
+        self.recorder.on_catch_up.append(self.guarded(self._census_if_due))
+        self.recorder.on_stop.append(self.guarded(self._last_census))
+        self.undo(lambda: setattr(self, "_globals", {}))
+
+    def _on_first_backward(self, roots: object) -> None:
+        self.close()
+        with self.recorder.own_work():
+            self._census()
+
+    def _census_if_due(self) -> None:
+        if self.backward.passes >= self._next_census:
+            self._next_census = 2 * self.backward.passes
+            self._census()
+
+    def _last_census(self) -> None:
+        if self.backward.passes >= _CHAINED_STEPS:
+            self._census()
+
+    def _census(self) -> None:
+        frames = list(islice(user_frames(), _MAX_SOURCES))
+        self._sources.update(dict.fromkeys(frame.f_code.co_filename for frame in frames))
+        self._globals = self._globals or (frames[0].f_globals if frames else {})
+        variables = {**self._globals, **visible_variables()}
+        del frames
+        seen, grown = set(), []
+        for variable, value in variables.items():
+            if not isinstance(variable, str) or variable.startswith("_") or variable in ("In", "Out"):
+                continue
+            for name, part in _parts(variable, value):
+                if id(part) in seen:
+                    continue
+                seen.add(id(part))
+                if isinstance(part, Tensor):
+                    if self._is_running_sum(part):
+                        self._keep({"variable": name, "holds": "sum"}, value)
+                    continue
+                length = _plain(part).__len__(part)
+                if (added := length - self._lengths.setdefault(id(part), length)) > 0:
+                    grown.append((name, part, added, value))
+        self._lengths = {key: length for key, length in self._lengths.items() if key in seen}
+        for name, part, added, owner in grown:
+            self._weigh(name, part, added, owner)
+        if self._found:
+            self.say("memory_leak", max(self._found.values(), key=lambda each: each.get("held_bytes", 0)))
+
+    def _is_running_sum(self, tensor: Tensor) -> bool:
+        node, passes = tensor.grad_fn, self.backward.passes
+        if node is None or tensor.numel() != 1 or passes < _CHAINED_STEPS:
+            return False
+        per_pass = (self._next_node() - self._first_node) / passes
+        return node_number(node) > self._first_node and _chains_steps(node, _CHAINED_STEPS * per_pass)
+
+    def _weigh(self, name: str, container: Any, added: int, owner: object) -> None:
+        items = _last_items(container, min(added, _SAMPLED_ITEMS) + 1)
+        if all(type(item) in (int, float, str, bool) for item in items):
+            return
+        walker = StorageWalker([container])
+        # What the items share, such as the weights in their graphs, is not growth.
+        for module in self.forward.models:
+            walker.claim("", list(module.parameters()))
+        sizes = [_bytes(walker, item) for item in reversed(items)]
+        sizes = sizes[1:] or sizes
+        held, graph = int(added * sum(sizes) / len(sizes)), any(map(_has_graph, items))
+        if held >= _MIN_BYTES or graph:
+            facts = {"variable": name, "holds": "graphs" if graph else "data", "items": added}
+            self._keep({**facts, "held_bytes": held}, owner)
+
+    def _keep(self, facts: dict[str, Any], owner: object) -> None:
+        name = facts["variable"]
+        earlier = self._found.get(name, {})
+        if not earlier and (line := _feeding_line(name, [*self._sources, *_defined_in(owner)])):
+            facts.update(location=describe(line), code=code_of(line))
+        self._found[name] = {**earlier, **facts}
+
+
+def _bytes(walker: StorageWalker, item: Any) -> int:
+    parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else (item,)
+    arrays = sum(part.nbytes for part in islice(parts, _MAX_PARTS) if type(part) is np.ndarray)
+    return arrays + sum(storage.nbytes for storage in walker.claim("", item).storages)
+
+
+def _defined_in(owner: object) -> list[str]:
+    """The user's files, or cells, that hold the methods of the object's class."""
+    methods = (getattr(method, "__code__", None) for method in vars(type(owner)).values())
+    return [code.co_filename for code in methods if code is not None and is_users(code.co_filename)][:1]

@@ -1,0 +1,70 @@
+"""`memory_leak` names the variable that grows and the line that feeds it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.learning.programs import Setup, sgd
+from tests.loops import quiet
+
+
+def leaks(run):
+    return [finding for finding in run.findings if finding.kind == "memory_leak"]
+
+
+def blamed(run):
+    (finding,) = leaks(run)
+    return finding.evidence["variable"], finding.evidence["code"]
+
+
+class Tracker:
+    def __init__(self):
+        self.history = {"step": [], "hidden": []}
+
+    def note(self, step, hidden):
+        self.history["step"].append(step)
+        self.history["hidden"].append(hidden.detach())
+
+
+def test_a_list_inside_an_object_is_named_and_a_list_of_numbers_is_not():
+    model, tracker = nn.Linear(4, 512), Tracker()
+    optimizer = sgd(model)
+    with quiet(memory="exact") as run:
+        for step, x in enumerate(DataLoader(torch.randn(256 * 30, 4), 256)):
+            optimizer.zero_grad()
+            hidden = model(x)
+            hidden.square().mean().backward()
+            optimizer.step()
+            tracker.note(step, hidden)
+    assert blamed(run) == ("tracker.history['hidden']", 'self.history["hidden"].append(hidden.detach())')
+    assert leaks(run)[0].evidence["held_bytes"] == 30 * 256 * 512 * 4
+
+
+def test_a_leak_in_validation_over_three_epochs():
+    model = nn.Sequential(nn.Linear(4, 512), nn.ReLU(), nn.Linear(512, 1))
+    optimizer, rows, losses = sgd(model, 0.001), torch.randn(256 * 10, 4), []
+    with quiet(memory="exact") as run:
+        for _ in range(3):
+            model.train()
+            for x in DataLoader(rows, 256):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+            model.eval()
+            for x in DataLoader(rows, 256):
+                losses.append(model(x).square().mean())
+    assert blamed(run) == ("losses", "losses.append(model(x).square().mean())")
+
+
+@pytest.mark.parametrize("keeps_graph", [True, False])
+def test_a_running_sum_of_losses(keeps_graph):
+    s, total = Setup(), 0
+    with quiet(memory="exact") as run:
+        for x, y in s.batches():
+            s.optimizer.zero_grad()
+            loss = s.loss(x, y)
+            loss.backward()
+            s.optimizer.step()
+            total += loss if keeps_graph else loss.detach()
+    assert [finding.evidence["variable"] for finding in leaks(run)] == ["total"] * keeps_graph
