@@ -67,6 +67,7 @@ def test_from_a_gpu_the_indices_come_late_and_without_a_sync(card):
             syncs = card.syncs
             s.step(x, y)
             assert card.syncs == syncs
+            card.host(1)
     evidence = about_learning(run)[0].evidence
     assert (evidence["first_step"], evidence["what"], evidence["sample_indices"]) == (4, "inputs", [77])
 

@@ -68,3 +68,18 @@ def test_a_running_sum_of_losses(keeps_graph):
             s.optimizer.step()
             total += loss if keeps_graph else loss.detach()
     assert [finding.evidence["variable"] for finding in leaks(run)] == ["total"] * keeps_graph
+
+
+def test_lines_books_a_leak_to_the_line_that_keeps_it():
+    model, kept = nn.Linear(4, 512), []
+    optimizer = sgd(model)
+    with quiet(lines=True, memory="exact") as run:
+        for x in DataLoader(torch.randn(256 * 30, 4), 256):
+            hidden = model(x)
+            hidden.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            kept.append(hidden.detach())
+    net = run.lines[run.lines.in_step].set_index("code").net_bytes
+    assert net["kept.append(hidden.detach())"] == pytest.approx(256 * 512 * 4, rel=0.01)
+    assert net["hidden = model(x)"] < 5000

@@ -160,3 +160,17 @@ def test_09_the_tuning_leaves_the_model_alone_and_its_changes_learn_the_same(che
         "bool(tuning.best) == ('# cell ' in tuning.code)",
         "same_losses(before, after) or device == 'cuda'",
     )
+
+
+def test_10_each_bug_is_the_first_finding_and_the_mended_loop_learns(check):
+    check(
+        "10",
+        "kinds(first)[0] == 'gradients_not_cleared'",
+        "kinds(second)[0] == 'suspect_loss' and second.steps.loss.min() > 1.46",
+        "not {'gradients_not_cleared', 'suspect_loss'} & set(kinds(mended))",
+        "accuracy(model) > 0.85",
+        "found(broken, 'non_finite').evidence['batch_indices'].count(700) == 1",
+        "found(traced, 'non_finite').evidence['sample_indices'] == [700]",
+        "found(traced, 'non_finite').evidence['operation'] == 'div'",
+        "'non_finite' not in kinds(guarded)",
+    )

@@ -12,6 +12,7 @@ from nbtrain.capture.dives.lines import listings
 from nbtrain.capture.dives.lines.sampler import INTERVAL_MS, Sampler
 from nbtrain.capture.dives.lines.timer import LineTimer, LineTotals
 from nbtrain.capture.events import OVERHEAD
+from nbtrain.capture.probes.learning.leaks import LeakCheck
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_lines import Line, is_users
 
@@ -58,6 +59,7 @@ class LineDive(Dive[LineTimer]):
         callers = {self._starts.first(line) for line in self._sampler.callers}
         outside = {line: totals for line, totals in seen.items() if totals.calls or line not in callers}
         inside = {line: totals for line, totals in _of_steps(window, data).items() if line in outside}
+        self._book_leak(inside)
         sampled = self._add_samples(outside, ignored=callers.union(inside))
         labels = listings.distinct_labels(dict.fromkeys(filename for filename, _ in outside))
         rows = [
@@ -69,6 +71,20 @@ class LineDive(Dive[LineTimer]):
         steps = max(len(self.recorder.rank["steps"]), window.steps)
         self.publish(sorted(rows, key=lambda row: -_cost(row) * (steps if row["in_step"] else 1)))
         self._write_listing(labels, list(outside))
+
+    def _book_leak(self, lines: dict[Line, LineTotals]) -> None:
+        """What a step leaves behind counts for the line that keeps it, not for those that allocated it."""
+        left = sum(totals.net for totals in lines.values() if not math.isnan(totals.net))
+        leaks: LeakCheck = self.recorder.probes[LeakCheck]
+        keeper = leaks.guarded(leaks.keeping_line)() if left > 0 else None
+        if keeper is None or (keeper := self._starts.first(keeper)) not in lines:
+            return
+        left -= lines[keeper].net
+        others = (totals for line, totals in lines.items() if line != keeper and totals.net > 0)
+        for totals in sorted(others, key=lambda totals: abs(totals.net - left)):
+            moved = max(min(totals.net, left), 0)
+            totals.net, left = totals.net - moved, left - moved
+            lines[keeper].net += moved
 
     def _is_between_windows(self) -> bool:
         recorder, timer = self.recorder, self.data

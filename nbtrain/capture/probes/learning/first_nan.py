@@ -221,7 +221,9 @@ class FirstNanCheck(Check):
         lists = [_as_list(indices) for *_, indices in batches]
         if lists and all(lists) and sum(map(len, lists)) <= MAX_INDICES:
             facts["batches"] = lists
-        verdicts: list[_Verdict | None] = [self._verdict(batch, indices) for batch, indices in zip(batches, lists, strict=True)]
+        verdicts: list[_Verdict | None] = [
+            self._verdict(batch, indices) for batch, indices in zip(batches, lists, strict=True)
+        ]
         if not batches:
             verdicts, lists = [v for at, v in self._verdicts.items() if start <= at < end and v][:1], [[]]
         for verdict, indices in zip(verdicts, lists, strict=False):

@@ -135,10 +135,17 @@ class LeakCheck(Check):
         self._first_node = self._next_node()
         self._next_census = _FIRST_CENSUS
         self._found: dict[str, dict[str, Any]] = {}
+        self._lines: dict[str, Line] = {}
         self.listen(self.backward, "on_begin", self._on_first_backward)
         self.recorder.on_catch_up.append(self.guarded(self._census_if_due))
         self.recorder.on_stop.append(self.guarded(self._last_census))
         self.undo(lambda: setattr(self, "_globals", {}))
+
+    def keeping_line(self) -> Line | None:
+        """The line that feeds the variable which has grown most, by a census that is taken now."""
+        self._census()
+        worst = max(self._found.values(), key=_weight, default=None)
+        return self._lines.get(worst["variable"]) if worst and _weight(worst) >= _MIN_BYTES else None
 
     def _on_first_backward(self, roots: object) -> None:
         self.close()
@@ -179,7 +186,7 @@ class LeakCheck(Check):
         for name, part, added, owner in grown:
             self._weigh(name, part, added, owner)
         if self._found:
-            self.say("memory_leak", max(self._found.values(), key=lambda each: each.get("held_bytes", 0)))
+            self.say("memory_leak", max(self._found.values(), key=_weight))
 
     def _is_running_sum(self, tensor: Tensor) -> bool:
         node, passes = tensor.grad_fn, self.backward.passes
@@ -207,8 +214,13 @@ class LeakCheck(Check):
         name = facts["variable"]
         earlier = self._found.get(name, {})
         if not earlier and (line := _feeding_line(name, [*self._sources, *_defined_in(owner)])):
+            self._lines[name] = line
             facts.update(location=describe(line), code=code_of(line))
         self._found[name] = {**earlier, **facts}
+
+
+def _weight(facts: dict[str, Any]) -> int:
+    return int(facts.get("held_bytes", 0))
 
 
 def _bytes(walker: StorageWalker, item: Any) -> int:
