@@ -174,3 +174,14 @@ def test_find_nan_traces_a_validation_loss():
             nbtrain.log(val_loss=(-s.loss(s.x, s.y)).sqrt().item())
 
     assert non_finite(loop, find_nan=True).evidence["operation"] == "sqrt"
+
+
+@pytest.mark.slow
+def test_find_nan_sees_inside_a_compiled_model():
+    def loop(s):
+        s.x.uniform_(0.05, 1)[77] = -1
+        s.model = torch.compile(Head(torch.log), backend="eager")
+        s.optimizer = sgd(s.model)
+        s.train(1)
+
+    assert non_finite(loop, find_nan=True).evidence["operation"] == "log"

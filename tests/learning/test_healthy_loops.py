@@ -441,6 +441,30 @@ def folds_with_one_seed(s):
 
 
 @healthy
+def gradients_of_another_model_after_training(s):
+    s.train(1)
+    other = classifier()
+    for x, y in s.batches(18):
+        other.zero_grad()
+        functional.cross_entropy(other(x), y).backward()
+
+
+@healthy
+def validation_that_needs_gradients(s):
+    class Potential(nn.Linear):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_()).square().sum()
+            return torch.autograd.grad(energy, x, create_graph=self.training)[0][:, :3]
+
+    s.model = Potential(8, 1)
+    s.optimizer = sgd(s.model)
+    s.train(1)
+    s.model.eval()
+    for x, _ in s.held_out:
+        s.model(x)
+
+
+@healthy
 def no_shuffle(s):
     s.loader = DataLoader(s.data, batch_size=16)
     s.train()

@@ -83,3 +83,16 @@ def test_lines_books_a_leak_to_the_line_that_keeps_it():
     net = run.lines[run.lines.in_step].set_index("code").net_bytes
     assert net["kept.append(hidden.detach())"] == pytest.approx(256 * 512 * 4, rel=0.01)
     assert net["hidden = model(x)"] < 5000
+
+
+def test_the_graphs_of_one_long_episode_are_no_leak():
+    policy = nn.Linear(4, 2)
+    optimizer = sgd(policy, 0.001)
+    with quiet() as run:
+        for length in [2] * 40 + [200]:
+            terms = [policy(torch.randn(4)).log_softmax(0)[0] for _ in range(length)]
+            loss = sum(terms)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert "variable" not in run._record.ranks[0].state.get("learning", {}).get("memory_leak", {})

@@ -90,9 +90,7 @@ def _kept_graphs(holder: dict[str, Any]) -> Finding | None:
     ):
         return None
     sentence, advice = _blame(holder, "`.item()`")
-    return Finding(
-        "memory_leak", "warning", f"Memory grows. {sentence}", _facts(holder), advice, holder.get("location")
-    )
+    return Finding("memory_leak", "warning", sentence, _facts(holder), advice, holder.get("location"))
 
 
 def _facts(holder: dict[str, Any]) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def _advice(window: Window, first: int, what: str, batch: dict[str, Any], meta: 
         "float16" in (model.get("autocast"), model.get("dtype")) for model in window.state.get("models", [])
     ):
         advice += f" float16 overflows above 65,504: {_wider(window)}."
-    return advice if meta.get("options", {}).get("find_nan") else f"{advice} {_FIND_NAN}"
+    return advice if not batch or meta.get("options", {}).get("find_nan") else f"{advice} {_FIND_NAN}"
 
 
 def _first_logged(window: Window) -> tuple[str, int] | None:

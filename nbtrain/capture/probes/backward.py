@@ -49,6 +49,7 @@ class BackwardProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.passes = 0
+        self.inner_passes = 0  # those that are part of another phase
         self.muted = False  # a closure is being evaluated again, so its loss does not count
         self.loss_pending = False  # there has been a loss since the last update
         # Set by other probes: called with the roots before `backward()`, and with nothing after it.
@@ -96,6 +97,7 @@ class BackwardProbe(Probe):
         outer = log.phase
         # `autograd.grad` inside a forward is part of the model, or the compiler tracing it.
         if outer != OTHER and outer != OPTIMIZER and not (outer == FORWARD and accumulate_grad):
+            self.inner_passes += 1
             return None
         line = calling_line(4)  # at least `torch.autograd.backward` or `grad` is in between
         self.passes += 1

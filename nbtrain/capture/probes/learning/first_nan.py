@@ -182,9 +182,9 @@ class FirstNanCheck(Check):
         if len(bad) and (bad[0] + 1 < len(starts) or ended):
             first = int(bad[0])
             end = starts[first + 1] if first + 1 < len(starts) else math.inf
-            batches = self._used(self._read + first, starts[first], end)
+            used = self._used(self._read + first, starts[first], end)
             self.say(
-                "first_nan", {"step": int(rows["step"][first]), **self._describe(batches, starts[first], end)}
+                "first_nan", {"step": int(rows["step"][first]), **self._describe(used, starts[first], end)}
             )
             self._done = rule == "update" or ended or self._read > 1024
             return
@@ -224,8 +224,9 @@ class FirstNanCheck(Check):
         verdicts: list[_Verdict | None] = [
             self._verdict(batch, indices) for batch, indices in zip(batches, lists, strict=True)
         ]
-        if not batches:
-            verdicts, lists = [v for at, v in self._verdicts.items() if start <= at < end and v][:1], [[]]
+        if not batches:  # there is no loader, so only the model's own inputs were seen
+            verdicts += [found for at, found in self._verdicts.items() if start <= at < end and found][:1]
+            lists = [[]]
         for verdict, indices in zip(verdicts, lists, strict=False):
             if verdict:
                 rows = verdict["rows"] if max(verdict["rows"], default=0) < len(indices) else ()

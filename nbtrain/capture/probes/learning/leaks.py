@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -61,21 +62,22 @@ def _last_items(container: Any, count: int) -> list[Any]:
     return list(islice(set.__iter__(items) if kind is set else type(items).__reversed__(items), count))
 
 
-def _has_graph(item: Any) -> bool:
+def _graph_age(item: Any) -> float:
+    """The number of the oldest last node of the item's graphs."""
     parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else (item,)
-    return any(isinstance(part, Tensor) and part.grad_fn is not None for part in islice(parts, _MAX_PARTS))
+    nodes = (part.grad_fn for part in islice(parts, _MAX_PARTS) if isinstance(part, Tensor))
+    return min((node_number(node) for node in nodes if node is not None), default=math.inf)
 
 
-def _chains_steps(node: Any, span: float) -> bool:
-    """Whether its graph is a long sum, whose terms are further apart than `span` nodes."""
-    newest = node_number(node)
+def _chains_back(node: Any, mark: int) -> bool:
+    """Whether its graph is a long sum that began before the node with this number, and went on after it."""
+    if node_number(node) < mark:
+        return False
     for links in range(_MAX_LINKS):
         parents = [parent for parent, _ in node.next_functions if parent is not None]
         node = min(parents, key=node_number, default=None)
-        if node is None:
-            return False
-        if newest - node_number(node) > span and links >= _CHAINED_STEPS - 1:
-            return True
+        if node is None or node_number(node) < mark:
+            return node is not None and links >= _CHAINED_STEPS // 2
     return False
 
 
@@ -132,7 +134,7 @@ class LeakCheck(Check):
         self._sources: dict[str, None] = {}
         self._globals: dict[str, Any] = {}  # a cell's code has ended by the time of the last census
         self._next_node = torch_compat.SEQUENCE_NUMBER.get()
-        self._first_node = self._next_node()
+        self._marks: deque[tuple[int, int]] = deque(maxlen=_CHAINED_STEPS + 1)  # passes, and the next node
         self._next_census = _FIRST_CENSUS
         self._found: dict[str, dict[str, Any]] = {}
         self._lines: dict[str, Line] = {}
@@ -149,10 +151,13 @@ class LeakCheck(Check):
 
     def _on_first_backward(self, roots: object) -> None:
         self.close()
+        self._marks.append((self.backward.passes, self._next_node()))
         with self.recorder.own_work():
             self._census()
 
     def _census_if_due(self) -> None:
+        if self._marks and self._marks[-1][0] < self.backward.passes:
+            self._marks.append((self.backward.passes, self._next_node()))
         if self.backward.passes >= self._next_census:
             self._next_census = 2 * self.backward.passes
             self._census()
@@ -188,12 +193,14 @@ class LeakCheck(Check):
         if self._found:
             self.say("memory_leak", max(self._found.values(), key=_weight))
 
+    def _old_mark(self) -> int:
+        """A node from several backward passes ago. A graph that is older is not waiting for its own."""
+        limit = self.backward.passes - _CHAINED_STEPS
+        return max((node for passes, node in self._marks if passes <= limit), default=0)
+
     def _is_running_sum(self, tensor: Tensor) -> bool:
-        node, passes = tensor.grad_fn, self.backward.passes
-        if node is None or tensor.numel() != 1 or passes < _CHAINED_STEPS:
-            return False
-        per_pass = (self._next_node() - self._first_node) / passes
-        return node_number(node) > self._first_node and _chains_steps(node, _CHAINED_STEPS * per_pass)
+        node = tensor.grad_fn
+        return node is not None and tensor.numel() == 1 and _chains_back(node, self._old_mark())
 
     def _weigh(self, name: str, container: Any, added: int, owner: object) -> None:
         items = _last_items(container, min(added, _SAMPLED_ITEMS) + 1)
@@ -205,7 +212,13 @@ class LeakCheck(Check):
             walker.claim("", list(module.parameters()))
         sizes = [_bytes(walker, item) for item in reversed(items)]
         sizes = sizes[1:] or sizes
-        held, graph = int(added * sum(sizes) / len(sizes)), any(map(_has_graph, items))
+        held = int(added * sum(sizes) / len(sizes))
+        first = next(
+            iter(dict.values(container))
+            if isinstance(container, dict)
+            else _plain(container).__iter__(container)
+        )
+        graph = _graph_age(first) < self._old_mark() and _graph_age(items[0]) < math.inf
         if held >= _MIN_BYTES or graph:
             facts = {"variable": name, "holds": "graphs" if graph else "data", "items": added}
             self._keep({**facts, "held_bytes": held}, owner)

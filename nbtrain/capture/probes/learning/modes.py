@@ -133,6 +133,7 @@ class _Passes:
     epoch: Epoch | None
     eval_mode: bool
     first_node: int
+    inner_passes: int  # the run's count of `autograd.grad` inside a model, as for the forces of a potential
     count: int = 0
     last_node: int = 0
 
@@ -169,7 +170,9 @@ class ValidationCheck(_ModeCheck):
             return
         eval_mode = not getattr(module, "training", True)
         if passes is None or passes.backwards != backwards or passes.epoch is not self._epoch:
-            passes = self._passes = _Passes(calling_stack(), backwards, self._epoch, eval_mode, node)
+            passes = self._passes = _Passes(
+                calling_stack(), backwards, self._epoch, eval_mode, node, self.backward.inner_passes
+            )
         elif calling_stack() != passes.stack or not (self._fetched or self._epoch is None):
             return  # another module's part in the same batch
         self._fetched = False
@@ -178,6 +181,8 @@ class ValidationCheck(_ModeCheck):
     def _suspect(self) -> _Passes | None:
         passes = self._passes
         if passes is None or passes.count < _BATCHES or passes.last_node == passes.first_node:
+            return None
+        if passes.inner_passes != self.backward.inner_passes:
             return None
         # In train mode, only a loader of its own tells validation from a loss that is summed over batches.
         own_loader = (

@@ -83,11 +83,12 @@ class UpdateCheck(Check):
         self._sites: set[Stack] = set()
         self._leaves: set[int] = set()
         self._with_gradient: set[int] = set()  # of the optimizers' parameters
-        self._passes = self._cleared = 0
+        self._passes = self._updates = 0
         self.listen(self.backward, "on_begin", self._on_backward)
         self.listen(self.updates, "on_begin", self._on_update)
 
     def _on_update(self, optimizer: Optimizer, index: int) -> None:
+        self._updates += 1
         self._with_gradient.update(id(p) for p in parameters_of(optimizer) if p.grad is not None)
 
     def _on_backward(self, roots: Sequence[Any]) -> None:
@@ -143,13 +144,15 @@ class UpdateCheck(Check):
 
     def _explain(self, in_models: set[int], thawed: set[int]) -> dict[str, Any]:
         """What tells a mistake from training only a part of the model on purpose."""
-        keys, held, stepping = {each.key for each in self._candidates}, self._held(), self._stepping()
+        keys, held = {each.key for each in self._candidates}, self._held()
         variables = visible_variables()
-        if stepping and not self._with_gradient and self.recorder.updates > 1 and not held & self._leaves:
+        if self._updates and not self._with_gradient and not held & self._leaves:
             return {"reason": "other_model"}
         if any(each.unregistered for each in self._candidates):
             return {"reason": "unregistered"}
-        for name, optimizer in variables.items():
+        # In eval mode, gradients with no update are for a Fisher matrix, a pruning score or the like.
+        trains = any(getattr(each.module(), "training", False) for each in self._candidates)
+        for name, optimizer in variables.items() if trains else ():
             if issubclass(type(optimizer), Optimizer):
                 own = {id(p) for p in parameters_of(optimizer)}
                 if own & keys and not own & held and not optimizer.state:
@@ -160,7 +163,7 @@ class UpdateCheck(Check):
         for module in variables.values():
             if issubclass(type(module), nn.Module):
                 in_models.update(map(id, module.parameters()))
-        if held - in_models - self._leaves - self._with_gradient:
+        if self._updates and held - in_models - self._leaves - self._with_gradient:
             return {"reason": "replaced"}
         return {"reason": "unfrozen"} if keys & thawed else {}
 
