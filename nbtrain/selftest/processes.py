@@ -22,8 +22,8 @@ from nbtrain.devices.torch_compat.training import DYNAMO_MODULE
 from nbtrain.selftest.base import Check, NotApplicable, Result
 from nbtrain.selftest.workloads import Workloads, workloads_for
 
-# For getting ready, which may compile, and again for measuring.
-TIME_LIMIT_S = 150.0
+# For getting ready, which may compile, and for measuring.
+READY_LIMIT_S = MEASURE_LIMIT_S = 150.0
 EXIT_S = 10.0
 MAX_LOG_CHARACTERS = 4000
 # Entered in each process before its check.
@@ -73,17 +73,17 @@ class _Child:
         self._since = time.monotonic()
         theirs.close()
 
-    def listen(self) -> None:
+    def listen(self, limit_s: float) -> None:
         """Until the check is ready to measure, or has ended."""
         try:
-            if self._pipe.poll(max(self._since + TIME_LIMIT_S - time.monotonic(), 0)):
+            if self._pipe.poll(max(self._since + limit_s - time.monotonic(), 0)):
                 result = self._pipe.recv()
                 if result is not None:
                     self._process.join(EXIT_S)
             else:
-                result = Result("FAIL", f"it did not end within {TIME_LIMIT_S:.0f} s")
+                result = Result("FAIL", f"it did not end within {limit_s:.0f} s")
         except (EOFError, OSError):
-            self._process.join(TIME_LIMIT_S)
+            self._process.join(EXIT_S)
             result = Result("FAIL", f"its process ended with status {self._process.exitcode}")
         self._seconds += time.monotonic() - self._since
         if result is not None:
@@ -100,7 +100,7 @@ class _Child:
             self._since = time.monotonic()
             with contextlib.suppress(OSError):  # `listen` says how it ended
                 self._pipe.send(None)
-            self.listen()
+            self.listen(MEASURE_LIMIT_S)
         return self.result
 
     def end(self) -> None:
@@ -110,7 +110,7 @@ class _Child:
                     with contextlib.suppress(psutil.Error):
                         descendant.kill()
             self._process.kill()
-        self._process.join(TIME_LIMIT_S)
+        self._process.join(EXIT_S)
 
 
 def _context() -> Any:
@@ -132,6 +132,6 @@ def run_apart(checks: dict[str, Check], device: str, setup: Setup) -> Iterator[t
             children[title] = _Child(_context(), check, device, setup, Path(folder, f"{number}.log"))
             stack.callback(children[title].end)
         for child in children.values():
-            child.listen()
+            child.listen(READY_LIMIT_S)
         for title, child in children.items():
             yield title, child.finish()

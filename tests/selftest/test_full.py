@@ -25,6 +25,7 @@ def outcomes(path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_full_selftest_passes_on_the_simulator(tmp_path, capsys):
     with simulated_card(1):
         status = selftest.main(full=True, json_path=tmp_path / "result.json", setup=on_the_simulator)
@@ -81,8 +82,8 @@ def crashes(work):
 
 
 def hangs(pid_file, work):
-    work.wait_until_alone()
     pid_file.write_text(str(psutil.Popen(["sleep", "600"]).pid))
+    work.wait_until_alone()
     time.sleep(600)
 
 
@@ -102,15 +103,13 @@ def test_one_failure_hides_no_other_and_names_no_folder_or_host(monkeypatch, tmp
         "tells": tells_all,
         "last": passes,
     }
-    monkeypatch.setattr(runner, "_full_groups", lambda: [{"first": passes}])
-    selftest.main(full=True)  # It starts the server, which the short limit below leaves no time for.
     monkeypatch.setattr(runner, "_full_groups", lambda: [checks])
-    monkeypatch.setattr(processes, "TIME_LIMIT_S", 4.0)
+    monkeypatch.setattr(processes, "MEASURE_LIMIT_S", 1.0)
     assert selftest.main(full=True, json_path=tmp_path / "result.json") == 1
     rows = json.loads((tmp_path / "result.json").read_text())["checks"]
     assert [row["detail"] for row in rows] == [
         "its process ended with status -6",
-        "it did not end within 4 s",
+        "it did not end within 1 s",
         "OSError: HOST cannot open x.so or 'y.dll'",
         "12 GB/s",
     ]
