@@ -11,6 +11,7 @@ import numpy as np
 
 from nbtrain.analysis.breakdown import item_rows
 from nbtrain.analysis.findings import find
+from nbtrain.analysis.generation import latencies
 from nbtrain.analysis.summary import Summary, final_loss, joint_rate, summarize_window
 from nbtrain.analysis.training import trained_models
 from nbtrain.analysis.window import Window, split_stages
@@ -54,6 +55,7 @@ def headline(record: Record, windows: list[Window], summaries: list[Summary]) ->
         **_figures(window, summary),
         "samples_per_second": joint_rate(each.samples_per_second for each in summaries),
         "tokens_per_second": joint_rate(each.tokens_per_second for each in summaries),
+        **_generation(_first_with_steps(windows).rank),
         "peak_bytes": max(filter(None, (each.peak_bytes for each in summaries)), default=None),
     }
 
@@ -98,6 +100,11 @@ def to_plain(value: Any) -> Any:
 
 def _first_with_steps(windows: list[Window]) -> Window:
     return next((each for each in windows if len(each)), windows[0] if windows else Window(RankRecord()))
+
+
+def _generation(rank: RankRecord) -> dict[str, float | None]:
+    first, later = latencies(rank)
+    return {"first_token_ms": first.ms, "token_ms": later.ms}
 
 
 def _figures(window: Window, summary: Summary) -> dict[str, Any]:

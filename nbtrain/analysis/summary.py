@@ -35,6 +35,7 @@ class Summary:
     steady_steps: int
     warmup_steps: int
     instrumented_steps: int
+    prefills: int
     skipped_steps: int  # by the loss scaler
     untimed_steps: int  # their timings were dropped
     breakdown: Breakdown
@@ -106,6 +107,7 @@ def summarize_window(window: Window) -> Summary:
         steady_steps=window.steady_count,
         warmup_steps=int(window.warming_up.sum()),
         instrumented_steps=int(window["instrumented"].sum()),
+        prefills=int(window.prefills.sum()),
         skipped_steps=int(window["skipped"].sum()),
         untimed_steps=int((~timed).sum()),
         breakdown=breakdown,

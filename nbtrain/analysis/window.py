@@ -25,8 +25,6 @@ _WARMUP_HORIZON = 40
 # Only this many steps can be slow for being first. torch.compile and CUDA graphs do part of their work in
 # the second and third.
 MAX_WARMUP_STEPS = 5
-# A step that reads a prompt has this many times the usual step's tokens.
-_PREFILL_FACTOR = 2.5
 # Rows of `places` that are read for each step, when only the latest steps are.
 _PLACES_PER_STEP = 4
 
@@ -91,9 +89,11 @@ class Window:
 
     @cached_property
     def prefills(self) -> Flags:
-        """In generation, the steps that read a prompt. They are long by design: no warm-up, and no stall."""
-        usual = median(self["tokens"]) if self.state.get("step_rule") == "batch" else None
-        return self["tokens"] >= _PREFILL_FACTOR * usual if usual else np.zeros(len(self), bool)
+        """The steps that read a generation's prompt. They are slow by design."""
+        flags = np.zeros(len(self), bool)
+        if self["after_prefill"].any() and self.state.get("step_rule") == "batch":
+            flags[:-1] = self["after_prefill"][1:]
+        return flags
 
     @cached_property
     def warming_up(self) -> Flags:
@@ -108,7 +108,7 @@ class Window:
                 head = slice(timed[_WARMUP_HORIZON] if len(timed) > _WARMUP_HORIZON else None)
                 count = count_warmup(times[rows][head], self["compiles"][rows][head] > 0)
             flags[rows][:count] = True
-        return flags
+        return flags & ~self.prefills
 
     @cached_property
     def warmup(self) -> int:
@@ -119,7 +119,7 @@ class Window:
     def steady(self) -> Flags:
         """The steps that stand for the run: timed, past warm-up, and not slowed by a deep dive."""
         steady: Flags = np.isfinite(self.train_ms) & ~self["instrumented"] & ~self.warming_up
-        return steady
+        return steady & ~self.prefills
 
     @cached_property
     def steady_count(self) -> int:

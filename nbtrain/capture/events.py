@@ -51,6 +51,7 @@ class Kind:
     MEASURES = 26  # (column of `steps`, whether it is measured from now on)
     DEVICE = 27  # the measurements moved, so the memory readings so far are another device's
     ABANDONED = 28  # `optimizer.step()` raised, and takes its loss with it
+    TOKEN = 32  # a pass over token ids has begun: how many tokens its generation has made so far
     # These two are for `steps.pending` alone.
     TIMELINE = 29  # later marks are on this Marks, or None
     WAIT = 30  # (pending values, a function that makes events of them)
@@ -82,6 +83,8 @@ class Epoch:
     """One pass over a loader."""
 
     loader: Loader
+    last_size: int | None = None  # the samples in its last batch, where the user's own code collates
+    sequence_first: bool = False  # its batches hold the samples along their second dimension
 
 
 class EventLog:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
-from nbtrain.capture.source_lines import is_plumbing
+from nbtrain.capture.source_lines import is_plumbing, is_users
 from nbtrain.capture.variables import variables_of
 
 UNKNOWN: Any = object()
@@ -118,6 +118,11 @@ class ProfiledCode:
         if found is None or began is None:
             return found
         return tuple(node for node in found if not _holds(node, began))
+
+    def loops(self, frame: FrameType) -> list[ast.stmt]:
+        """The user's loops around the frame's line, outermost first."""
+        statements = self.statements(frame) if is_users(frame.f_code.co_filename) else None
+        return [node for node in statements or () if isinstance(node, ast.For | ast.While)]
 
     def _began_at(self, frame: FrameType) -> int | None:
         code, line = self._began.get(id(frame), (None, None))

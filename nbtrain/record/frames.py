@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _INTERNAL = (
-    *("nan_loss", "nan_grad_norm", "epoch_start"),
+    *("nan_loss", "nan_grad_norm", "epoch_start", "after_prefill"),
     *("padding_tokens", "inference_ms", "skipped_batches", "skipped_batches_ms", "other_gpu_ms"),
 )
 _WHERE_MEASURED = (*HOST_COLUMNS, "reserved_bytes", "alloc_retries")

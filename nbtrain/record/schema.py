@@ -30,6 +30,9 @@ MAX_LOGGED_COLUMNS = 1000
 # Logging one of these replaces what was captured for the step.
 OVERRIDABLE = ("loss", "grad_norm", "lr", "samples")
 
+# In `metrics`: a generation's time to its first token, and from each token to the next.
+FIRST_TOKEN, NEXT_TOKEN = "generation/first_token_ms", "generation/token_ms"
+
 
 def _floats(*names: str) -> Columns:
     return dict.fromkeys(names, "float")
@@ -72,6 +75,8 @@ STEPS: Columns = {
     **_floats("skipped_batches", "skipped_batches_ms"),
     # On CUDA only: the part of `other_ms` in which the GPU was surely at work, as on a functional loss.
     "other_gpu_ms": "float",
+    # Its pass decodes a generation's second token, so the pass before it read the prompt.
+    "after_prefill": "flag",
 }
 
 # Columns that a released version did not have. A user who logs one of these names keeps the column.

@@ -128,7 +128,7 @@ def test_a_loader_that_is_slow_in_one_stage_only():
 
 def test_reading_a_prompt_is_neither_warmup_nor_a_stall():
     prompts = STEP % 20 == 0
-    options = {"phases": {"forward": 6 + 130.0 * prompts}, "columns": {"tokens": np.where(prompts, 900.0, 1)}}
+    options = {"phases": {"forward": 6 + 130.0 * prompts}, "columns": {"after_prefill": STEP % 20 == 1}}
     generation = exact(**options, state={"step_rule": "batch"})
     assert kinds(generation) == []
     assert "warmup" not in set(Run(generation).breakdown.part)

@@ -235,6 +235,7 @@ def test_an_earlier_error_does_not_lend_its_phase(parts):
     assert run.meta["ranks"][0]["error"]["phase"] == "other"
 
 
+@pytest.mark.slow
 def test_a_caught_interrupt_at_any_line_of_ours_loses_no_later_step(parts):
     model, optimizer = parts
     home = nbtrain.__path__[0]

@@ -5,7 +5,7 @@ import torch
 from pytest import approx  # noqa: PT013
 
 from tests.capture.test_reported import curves
-from tests.frameworks.test_unchanged_trainers import _fresh_accelerate  # noqa: F401
+from tests.frameworks.test_unchanged_trainers import _fresh_accelerate, accelerate_loop  # noqa: F401
 from tests.loops import Net, loader, mse, quiet
 
 pytestmark = [
@@ -49,6 +49,9 @@ def test_hugging_face_trainer(tmp_path, monkeypatch):
         }.items()
     }
     assert run.metrics.query("name == 'eval_loss'").step.tolist() == [3, 7]
+    assert (run.total_steps, len(run.steps), run.meta["ranks"][0]["total_epochs"]) == (8, 8, 2)
+    assert run.steps.tokens.tolist() == [36, 36, 36, 18] * 2
+    assert run.summary()["padding_share"] == 0.25
     assert run.steps.loss.iloc[:2].mean() == approx(history[0]["loss"], rel=1e-4)
 
 
@@ -96,3 +99,12 @@ def test_lightning(tmp_path, logger):
     }
     assert run.metrics.query("name == 'val_loss'").step.tolist() == [2, 5]
     assert run.meta["config"] == {"width": "mine", "rate": 0.01}
+    assert (run.total_steps, len(run.steps), run.meta["ranks"][0]["total_epochs"]) == (6, 6, 2)
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+@pytest.mark.parametrize(("accumulation", "steps"), [(1, 24), (5, 6)])
+def test_accelerate_has_a_total(accumulation, steps):
+    with quiet() as run:
+        accelerate_loop(accumulation)
+    assert run.total_steps == len(run.steps) == steps

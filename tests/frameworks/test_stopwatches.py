@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from tests.capture.test_custom_optimizers import Grouped
 from tests.loops import quiet
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:(torch|lightning)")]
@@ -150,6 +151,41 @@ def test_k_folds():
     assert [each["steps"] for each in stages] == [40, 40, 40]
     assert [each["parameters"] for each in stages] == [3268, 643_588, 25_348]
     assert stages[0]["step_ms"] < stages[1]["step_ms"] > stages[2]["step_ms"]
+
+
+def test_an_optimizer_of_its_own_kind():
+    model, watch = network(), Stopwatch()
+    optimizer = Grouped(model.parameters(), 0.05, wait=lambda ms: time.sleep(ms / 1e3))
+    with quiet() as run:
+        for x, y in watch.iterate("data", DataLoader(points(12_800), 128)):
+            train_on(x, y, model, optimizer, watch)
+    assert_agrees(run, watch)
+    assert run.steps.lr.tolist() == [0.05] * 100
+
+
+@pytest.mark.frameworks
+def test_generation():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=2, n_head=4, n_embd=256, vocab_size=1000, bos_token_id=0, eos_token_id=0)
+    model, watch, prompt, starts = (
+        GPT2LMHeadModel(config).eval(),
+        Stopwatch(),
+        torch.randint(1, 1000, (1, 900)),
+        [],
+    )
+    watch.wrap(model, "forward", "forward")
+    model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter() * 1e3))
+    with quiet() as run:
+        for _ in range(3):
+            model.generate(prompt, max_new_tokens=20, min_new_tokens=20, pad_token_id=0)
+    assert_agrees(run, watch)
+    between, summary = torch.tensor(starts, dtype=torch.float64).view(3, 20).diff(), run.summary()
+    assert summary["first_token_ms"] == pytest.approx(between[:, 0].median().item(), rel=0.3)
+    assert summary["token_ms"] == pytest.approx(between[:, 1:].median().item(), rel=0.3)
+    slow = [step for each in run.findings if each.kind == "slow_steps" for step in each.evidence["steps"]]
+    assert not {0, 20, 40} & set(slow)
+    assert "3 prefills" in " ".join(str(run).split())
 
 
 @pytest.mark.frameworks

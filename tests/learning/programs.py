@@ -52,7 +52,8 @@ def sgd(model, lr=0.05):
 
 
 def about_learning(run):
-    assert not run._record.ranks[0].state.get("notes")
+    notes = run._record.ranks[0].state.get("notes", [])
+    assert not [note for note in notes if not note.startswith("No optimizer step was seen")], notes
     return [finding for finding in run.findings if finding.kind in KINDS]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sized
 from threading import get_ident
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -10,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
 from nbtrain.capture.events import DATA, Kind
+from nbtrain.capture.probes.progress import ProgressProbe
 from nbtrain.capture.source_lines import NOWHERE, Line, calling_line, calling_stack
 from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 from nbtrain.errors import ArgumentError
@@ -53,18 +55,18 @@ def step() -> None:
 
 
 class _Steps(Generic[T]):
-    def __init__(self, iterable: Iterable[T], total: int | None) -> None:
-        self._iterable, self._total = iterable, total
+    def __init__(self, iterable: Iterable[T], length: int | None, total: int | None) -> None:
+        self._iterable, self._length, self._total = iterable, length, total
 
     def __len__(self) -> int:
-        if self._total is None:
+        length = self._length if self._total is None else self._total
+        if length is None:
             raise TypeError(f"{type(self._iterable).__name__} has no length; pass total= to nbtrain.steps")
-        return self._total
+        return length
 
     def __iter__(self) -> Iterator[T]:
-        if self._total is not None:
-            for recorder in _mine():
-                recorder.rank.state["total_steps"] = recorder.items + self._total
+        for recorder in _mine():
+            recorder.probes[ProgressProbe].declare(self._length, self._total)
         iterator: Iterator[T] | None = None
         line: Line = NOWHERE
         try:
@@ -102,14 +104,15 @@ class _Steps(Generic[T]):
 def steps(iterable: Iterable[T], *, total: int | None = None) -> Iterable[T]:
     """Make each item a step, time each fetch as `data`, and give the progress bar its total.
 
+    Inside an epoch loop, `total` may be one epoch's steps or the whole run's.
+
     for x, y in nbtrain.steps(batches, total=1000):
         ...
     """
     if total is not None and (not isinstance(total, int) or total < 0):
         raise ArgumentError(f"total={total!r}, but it counts steps; pass a whole number, or leave it out")
-    if total is None and isinstance(iterable, Sized):
-        try:
-            total = len(iterable)
-        except (TypeError, NotImplementedError):  # a DataLoader over an iterable dataset
-            total = None
-    return _Steps(iterable, total)
+    length = None
+    if isinstance(iterable, Sized):
+        with contextlib.suppress(TypeError, NotImplementedError):  # a DataLoader over an iterable dataset
+            length = len(iterable)
+    return _Steps(iterable, length, total)

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from nbtrain.capture.events import BACKWARD, DATA, OTHER, Epoch, Kind, Loader
 from nbtrain.capture.probes.base import Probe
@@ -24,35 +24,58 @@ _MAX_LOADERS = 32
 _Token = tuple[Any, int, Line]  # the loader or its iterator, the interrupted phase and the user's line
 
 
-def batch_length(batch: Any, depth: int = 3) -> int | None:
-    """The leading dimension of the first tensor in a batch."""
+def _first_tensor(batch: Any, depth: int = 3) -> Tensor | None:
     if isinstance(batch, Tensor):
-        return batch.size(0) if batch.ndim and not batch.is_nested else None
+        return batch if batch.ndim and not batch.is_nested else None
     if depth and isinstance(batch, tuple | list | Mapping):
         for part in islice(batch.values() if isinstance(batch, Mapping) else batch, 8):
-            if (length := batch_length(part, depth - 1)) is not None:
-                return length
+            if (tensor := _first_tensor(part, depth - 1)) is not None:
+                return tensor
     return None
 
 
-def _length(loader: DataLoader[Any]) -> int | None:
-    """Only torch's own samplers are asked: another's `__len__` may iterate, and so draw random numbers."""
+def batch_length(batch: Any) -> int | None:
+    """The leading dimension of the first tensor in a batch."""
+    tensor = _first_tensor(batch)
+    return None if tensor is None else tensor.size(0)
+
+
+def loader_length(loader: DataLoader[Any]) -> int | None:
+    """Only torch's and Accelerate's samplers are asked: another's `__len__` may draw random numbers."""
     # Not len(loader): on an iterable dataset that call arms a warning inside the loader.
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    parts = (sampler, getattr(sampler, "sampler", sampler))
-    if all(type(part).__module__.startswith("torch.") for part in parts):
+    inner = getattr(sampler, "batch_sampler", sampler)  # Accelerate wraps the user's
+    parts = (sampler, inner, getattr(inner, "sampler", inner))
+    if all(type(part).__module__.startswith(("torch.", "accelerate.")) for part in parts):
         with contextlib.suppress(TypeError):  # an iterable dataset
             return len(sampler)
     return None
 
 
-def _samples(batch: Any, size: int | None) -> int | None:
+def _last_size(loader: DataLoader[Any]) -> int | None:
+    sampler = loader.batch_sampler
+    if type(sampler) is not BatchSampler or loader_length(loader) is None:
+        return None
+    return (0 if sampler.drop_last else len(sampler.sampler) % sampler.batch_size) or sampler.batch_size  # type: ignore[arg-type]
+
+
+def _samples(batch: Any, epoch: Epoch) -> int | None:
+    size = epoch.loader.info.get("batch_size")
     first = batch[0] if type(batch) in (list, tuple) and batch else None
     if type(first) is tuple or (type(first) is list and len(first) == size):
         return len(first)  # not stacked, as detection models take their images
-    length = batch_length(batch if first is None else first)
+    tensor = _first_tensor(batch if first is None else first)
+    if tensor is None:
+        return size
+    length = tensor.size(0)
+    if not size or (length == size and not epoch.sequence_first):
+        return length
+    if tensor.ndim > 1 and tensor.size(1) in (size, epoch.last_size):
+        epoch.sequence_first |= length not in (size, epoch.last_size) and epoch.last_size is not None
+        if epoch.sequence_first:
+            return tensor.size(1)
     # Graphs and packed sequences lead with something longer than the batch.
-    return size if size and (length is None or length > size) else length
+    return min(length, size)
 
 
 def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
@@ -60,7 +83,7 @@ def _describe(loader: DataLoader[Any], line: Line) -> LoaderInfo:
     return LoaderInfo(
         location=describe(line),
         training=False,
-        length=_length(loader),
+        length=loader_length(loader),
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
@@ -93,6 +116,11 @@ class FetchProbe(Probe):
     def reset(self) -> None:
         self._busy = False
 
+    def doubt_layout(self) -> None:
+        """A model takes its sequences first, so only a loader's batch size can tell the samples."""
+        if not any(info.get("batch_size") for info, _ in self._loaders):
+            self.log.add(Kind.MEASURES, ("samples", False))
+
     def _begin(self, source: Any) -> _Token | None:
         outer = self.log.phase
         if self._busy or outer == BACKWARD:
@@ -110,6 +138,8 @@ class FetchProbe(Probe):
         self._busy = False
         if error is None:
             epoch = self._remember(iterator, self._known(_describe(loader, line)))
+            if loader.collate_fn is not default_collate:
+                epoch.last_size = _last_size(loader)
             for listener in self.on_iterate:
                 listener(loader, iterator, epoch)
         self.log.switch(outer, line, Kind.ITERATING if error is None else Kind.SWITCH)
@@ -125,6 +155,8 @@ class FetchProbe(Probe):
             if seen == info:
                 return loader
         loader = Loader(info.copy())
+        if info.get("batch_size") and not self.recorder.updates:
+            self.log.add(Kind.MEASURES, ("samples", True))
         if len(self._loaders) < _MAX_LOADERS:
             self._loaders.append((info, loader))
             self.recorder.rank.state.setdefault("loaders", []).append(loader.info)
@@ -140,7 +172,7 @@ class FetchProbe(Probe):
             self.recorder.ran |= FETCHED
             for listener in self.on_batch:
                 listener(batch, epoch)
-            samples = _samples(batch, epoch.loader.info.get("batch_size"))
+            samples = _samples(batch, epoch)
             self.log.switch(outer, line, Kind.FETCHED, (key, epoch, samples))
         elif isinstance(error, StopIteration) and outer == OTHER:
             self.recorder.ran |= ENDED

@@ -105,7 +105,7 @@ class UpdateProbe(Probe):
         with patching:
             self.patch(record_function, "__enter__", self._entering(record_function.__enter__))
             self.patch(record_function, "__exit__", self._exiting(record_function.__exit__))
-        self.wrap(nn.Module, "zero_grad", self._before_zeroing)
+        self.wrap(nn.Module, "zero_grad", self.before_zeroing)
         self._watch_backward(True)
 
     def reset(self) -> None:
@@ -124,6 +124,15 @@ class UpdateProbe(Probe):
         update.skipped = True
         self.measure(optimizer, update)
         self.end(update)
+
+    def open(self, optimizer: Any) -> _Update:
+        """Begin the step of an optimizer that is not torch's. `close` ends it."""
+        update = self._update = self.begin(optimizer)
+        self.recorder.in_update = True
+        for listener in self.on_begin:
+            listener(optimizer, update.tracked.index)
+        self.measure(optimizer, update)
+        return update
 
     def _entering(self, enter: Callable[..., Any]) -> Callable[..., Any]:
         def __enter__(block: Any) -> Any:
@@ -180,7 +189,7 @@ class UpdateProbe(Probe):
             if type(token) is tuple:
                 self.log.switch(*token)
             else:
-                self._after_step(token, raised)
+                self.close(token, raised)
         except Exception as error:
             self.recover(error)
 
@@ -188,12 +197,12 @@ class UpdateProbe(Probe):
         log = self.log
         if self._backward.loss_pending or log.mark or log.phase != OTHER:
             arguments = frame.f_locals
-            return self._before_zeroing(arguments["self"], arguments.get("set_to_none", False))
+            return self.before_zeroing(arguments["self"], arguments.get("set_to_none", False))
         line = calling_line(5)
         log.switch(OPTIMIZER, line)
         return OTHER, line
 
-    def _before_zeroing(self, owner: Any, set_to_none: bool = True, *args: Any, **kwargs: Any) -> Any:
+    def before_zeroing(self, owner: Any, set_to_none: bool = True, *args: Any, **kwargs: Any) -> Any:
         log, backward = self.log, self._backward
         if backward.loss_pending and not backward.muted and log.phase != BACKWARD:
             parameters = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
@@ -280,7 +289,7 @@ class UpdateProbe(Probe):
                 self.measure(optimizer, update)
             self._backward.muted = True
 
-    def _after_step(self, update: _Update, error: BaseException | None) -> None:
+    def close(self, update: _Update, error: BaseException | None) -> None:
         optimizer = update.tracked.optimizer()
         self._update, self.recorder.in_update, self._backward.muted = None, False, False
         if self._hook is not None:

@@ -18,6 +18,7 @@ from nbtrain.capture.probes.batch_indices import BatchIndexProbe
 from nbtrain.capture.probes.checkpoints import CheckpointProbe
 from nbtrain.capture.probes.collectives import CollectiveProbe
 from nbtrain.capture.probes.copies import CopyProbe
+from nbtrain.capture.probes.custom_optimizers import CustomOptimizerProbe
 from nbtrain.capture.probes.dataloader import FetchProbe
 from nbtrain.capture.probes.ddp_checks import ReplicaProbe
 from nbtrain.capture.probes.forward import ForwardProbe
@@ -33,6 +34,8 @@ from nbtrain.capture.probes.learning.modes import EvalModeCheck, ValidationCheck
 from nbtrain.capture.probes.learning.nan_origin import NanOriginCheck
 from nbtrain.capture.probes.learning.unoptimized import UpdateCheck
 from nbtrain.capture.probes.optimizer import UpdateProbe
+from nbtrain.capture.probes.progress import ProgressProbe
+from nbtrain.capture.probes.tokens import TokenProbe
 from nbtrain.capture.probes.trackers import TrackerProbe
 from nbtrain.capture.probes.watch import PrintProbe, WatchProbe
 from nbtrain.capture.recorder import Recorder
@@ -50,6 +53,9 @@ PROBES: list[type[Probe]] = [
     UpdateProbe,
     ScalerProbe,
     CopyProbe,
+    CustomOptimizerProbe,
+    TokenProbe,
+    ProgressProbe,
     CheckpointProbe,
     TrackerProbe,
     PrintProbe,

@@ -140,7 +140,7 @@ class PrintProbe(_VariableProbe):
                 # A hook that a framework's training loop calls.
                 if self.recorder.updates and frame is not frames[-1]:
                     return True
-            elif any(isinstance(node, ast.For | ast.While) for node in self._code.statements(frame) or ()):
+            elif self._code.loops(frame):
                 return True
         return False
 

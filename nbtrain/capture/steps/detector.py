@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 
-from nbtrain.capture.events import DATA, EVAL, OTHER, Epoch, Event, Loader
+from nbtrain.capture.events import DATA, EVAL, OTHER, Epoch, Event, Kind, Loader
 from nbtrain.capture.source_lines import Stack
 from nbtrain.capture.steps import passes
 from nbtrain.capture.steps.naming import Place
@@ -399,7 +399,10 @@ class StepDetector:
                 self.rows.before(each.totals)
             if ahead is not None:
                 self.rows.before(ahead.totals)
-        self.rule, self._not_training = rule, False
+        weaker, self.rule, self._not_training = self.rule, rule, False
+        if BACKWARD_PASS in (rule, weaker):
+            # With no optimizer to be seen, the weights may still be updated somewhere.
+            self.rows.tell(Kind.MEASURES, ("optimizer_ms", rule > BACKWARD_PASS))
         self.rows.rank.state["step_rule"] = _RULE_NAMES[rule]  # type: ignore[typeddict-item]
 
     def _first_part(self, earlier: list[Segment], ahead: Segment | None, segment: Segment) -> Segment | None:

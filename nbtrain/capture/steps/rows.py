@@ -48,6 +48,7 @@ class StepRows:
         self._unmeasured = {DATA, COMM}  # until a loader or a second rank is seen
         self._counted: dict[str, float] = {}  # columns that read 0, not "missing", where nothing was counted
         self._splits_steps = True  # or else the host's clock says nothing about the device's phases
+        self._counts_samples = True  # or else a batch's first dimension may be its sequences' length
         self._before = Totals(started)
         self._first_start: float | None = None
         self._total_ms = 0.0
@@ -80,6 +81,8 @@ class StepRows:
             column, measured = data
             if column == "phases":
                 self._splits_steps = measured
+            elif column == "samples":
+                self._counts_samples = measured
             elif column in PHASE_COLUMNS:
                 (self._unmeasured.discard if measured else self._unmeasured.add)(PHASE_COLUMNS.index(column))
             elif measured:
@@ -104,7 +107,7 @@ class StepRows:
             step.gaps = []  # The line that waits for the device is not the one that kept it busy.
         self._places.book_step(step, number, instrumented=rare is not None and "instrumented" in rare.flags)
         rare, updates = step.rare or _NOTHING_RARE, step.updates
-        samples = step.inputs if step.samples is None else step.samples
+        samples = (step.inputs if step.samples is None else step.samples) if self._counts_samples else None
         if (
             len(updates) == 1
             and not (updates[0][0] or rare.logs or rare.logged)
@@ -137,7 +140,7 @@ class StepRows:
             *("epoch_start" in flags, "instrumented" in flags),
             *(step.epoch, counts.get("tokens"), counts.get("padding_tokens"), step.stage or 0),
             *(counts.get("inference_ms", 0.0), counts.get("skipped_batches", 0.0)),
-            *(counts.get("skipped_batches_ms", 0.0), gpu_in_other),
+            *(counts.get("skipped_batches_ms", 0.0), gpu_in_other, "after_prefill" in flags),
         )
         if rare is not _NOTHING_RARE:
             rare.logs += rare.peaks.items()
@@ -224,7 +227,7 @@ class StepRows:
         """The total and each phase. One that was not measured is missing, and its time is `other`."""
         times = [sum(phases), *phases]
         for phase in self._unmeasured:
-            if phase == COMM or not phases[phase]:
+            if phase in (COMM, OPTIMIZER) or not phases[phase]:
                 times[OTHER + 1] += phases[phase]
                 times[phase + 1] = NAN
         for phase in rare.missed:
@@ -237,6 +240,9 @@ class StepRows:
         rare = step.more
         if not (step.updates or rare.updated):
             loss = step.functional_loss if step.loss is None else step.loss
+            for column in ("tokens", "padding_tokens") if loss is None else ():
+                if f"inference_{column}" in rare.counts:
+                    rare.counts.setdefault(column, rare.counts[f"inference_{column}"])
             measured = {"loss": loss, "grad_norm": step.grad_norm}
             return {
                 name: value for name, value in measured.items() if value is not None

@@ -18,6 +18,7 @@ from nbtrain.capture.events import (
     Kind,
 )
 from nbtrain.capture.source_lines import NOWHERE, Stack
+from nbtrain.capture.steps.generation import TokenTimer
 from nbtrain.capture.steps.losses import Losses, plus
 from nbtrain.capture.steps.naming import SAVING, VALIDATION, Namer, Place, meaning_of
 from nbtrain.capture.steps.pending import DeviceTimes
@@ -119,6 +120,7 @@ class Segmenter:
         self._trained_inputs: float | None = None
         self._held_out_inputs: float | None = None
         self._save: tuple[Stack, float] = ((), 0.0)
+        self._token_timer: TokenTimer | None = None
         # About the open segment alone.
         self._over = True  # whatever comes next begins a batch
         self._source: int | None = None  # the loader's iterator that it fetched from first
@@ -132,7 +134,14 @@ class Segmenter:
         twin = copy.copy(self)
         twin.namer, twin.take, twin.tell, twin.spans = namer, take, tell, None
         twin.segment, twin._losses, twin._unread = self.segment.copy(), self._losses.fork(), iter(())
-        for name in ("samples", "_next_logs", "_last_inference", "_trains_in_eval_mode", "_inference"):
+        for name in (
+            "samples",
+            "_next_logs",
+            "_last_inference",
+            "_trains_in_eval_mode",
+            "_inference",
+            "_token_timer",
+        ):
             setattr(twin, name, copy.copy(getattr(self, name)))
         return twin
 
@@ -204,6 +213,8 @@ class Segmenter:
             self._inference = {}
         if self._next_logs:
             self.segment.totals.more.logs, self._next_logs = self._next_logs, []
+        if self._token_timer is not None:
+            self._token_timer.cut(ended.totals)
         self.take(ended)
 
     def _fetch(self, source: int, boundary: bool) -> None:
@@ -420,6 +431,10 @@ class Segmenter:
     def _count(self, data: tuple[str, float], boundary: bool) -> None:
         self.segment.totals.more.count(*data)
 
+    def _token(self, tokens: int, boundary: bool) -> None:
+        self._token_timer = self._token_timer or TokenTimer()
+        self._token_timer.begin_pass(tokens, self.segment.totals, opens_segment=self.segment.forwards == 1)
+
     def _sample(self, sample: tuple[float, Stack], boundary: bool) -> None:
         self.samples = self.samples or []
         self.samples.append(sample)
@@ -466,6 +481,7 @@ class Segmenter:
         Kind.ROW: _row,
         Kind.ROWS: _row,
         Kind.COUNT: _count,
+        Kind.TOKEN: _token,
         Kind.SAMPLE: _sample,
         Kind.INSTRUMENTED: _instrumented,
         Kind.MISSED: _missed,

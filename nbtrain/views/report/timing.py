@@ -70,6 +70,8 @@ def _about_steps(summary: Summary) -> Iterator[str]:
         apart.append("passes with no gradient")
     if summary.steady_steps and summary.instrumented_steps:
         apart.append(f"{format_count(summary.instrumented_steps, 'step')} slowed by a deep dive")
+    if summary.steady_steps and summary.prefills:
+        apart.append(format_count(summary.prefills, "prefill"))
     if summary.untimed_steps:
         apart.append(f"{format_count(summary.untimed_steps, 'step')} with no timing")
     if apart:

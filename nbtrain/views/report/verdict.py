@@ -10,6 +10,7 @@ import numpy as np
 from nbtrain.analysis.finding import Finding
 from nbtrain.analysis.findings.coverage import checks
 from nbtrain.analysis.findings.phrases import name_ranks, name_some
+from nbtrain.analysis.generation import latencies
 from nbtrain.analysis.summary import joint_rate
 from nbtrain.record.model import RankRecord
 from nbtrain.record.state import ErrorInfo
@@ -211,6 +212,10 @@ def figures(subject: Subject) -> Section | None:
         items.append(
             Figure("Tokens a second", format_large(rate), joined(detail, without if padding else ""))
         )
+    for title, (ms, count) in zip(("First token", "Each later token"), latencies(subject.rank), strict=True):
+        if ms is not None:
+            basis = f"median of {count:,}" if count > 1 else ""
+            items.append(Figure(title, format_ms(ms), joined(basis, subject.time_source)))
     if peaks := [each.peak_bytes for each in subject.summaries if each.peak_bytes is not None]:
         detail = joined(subject.memory_source, "largest rank" if len(peaks) > 1 else "")
         items.append(Figure("Peak memory", format_bytes(max(peaks)), detail))
