@@ -141,3 +141,20 @@ def test_loading_twice_is_harmless_and_help_lists_the_flags(notebook):
     notebook.ok("%reload_ext nbtrain")
     assert notebook.ok("%%gputime --no-report\nawait asyncio.sleep(0, 5)").result == "5"
     assert notebook.value("get_ipython().find_cell_magic('gputime').__doc__").count("--find-syncs") == 2
+
+
+@pytest.mark.kernel
+def test_an_unchanged_cell_has_a_total_and_its_printed_curve(kernel):
+    kernel.ok("import torch\nmodel = torch.nn.Linear(2, 1)\nsgd = torch.optim.SGD(model.parameters(), 0.1)")
+    body = (
+        "for epoch in range(3):\n"
+        "    for x in torch.utils.data.DataLoader(torch.ones(8, 2), 2):\n"
+        "        model(x).sum().backward(); sgd.step(); sgd.zero_grad()\n"
+        "    val_loss, hidden = epoch / 2, epoch / 4\n"
+        "    print(f'{val_loss:.1f}')\n"
+    )
+    result = "run.total_steps, run.metrics.groupby('name').value.agg(list).to_dict()"
+    kernel.ok(f"%%gputime -o run\n{body}")
+    assert list(kernel.value(result)) == [12, {"val_loss": [0.0, 0.5, 1.0]}]
+    kernel.ok(f"%%gputime -o run --watch hidden val_loss --total 20\n{body}")
+    assert list(kernel.value(result)) == [20, {"hidden": [0.0, 0.25, 0.5], "val_loss": [0.0, 0.5, 1.0]}]
