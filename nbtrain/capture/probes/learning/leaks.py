@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from nbtrain.capture.probes.learning.check import Check
 from nbtrain.capture.source_lines import Line, code_of, describe, is_users
 from nbtrain.capture.variables import user_frames, visible_variables
-from nbtrain.devices import torch_compat
+from nbtrain.devices import clock, torch_compat
 from nbtrain.devices.torch_compat import node_number
 from nbtrain.memory.reach import StorageWalker
 
@@ -28,6 +28,8 @@ _MAX_PARTS = 64
 _MAX_SOURCES = 32
 _SAMPLED_ITEMS = 4
 _MIN_BYTES = 1e6
+_MIN_RISE_BYTES = 4e6
+_LONG_RUN_S = 2.0
 _CHAINED_STEPS = 8
 _MAX_LINKS = 20_000
 
@@ -160,7 +162,11 @@ class LeakCheck(Check):
             self._marks.append((self.backward.passes, self._next_node()))
         if self.backward.passes >= self._next_census:
             self._next_census = 2 * self.backward.passes
-            self._census()
+            levels = self.recorder.rank["steps"].columns(["end_bytes"])["end_bytes"]
+            # A census takes about a millisecond, which a short run pays only if its memory has risen.
+            risen = len(levels) > 2 and levels[-1] - levels[2] > _MIN_RISE_BYTES
+            if risen or clock.now() - self.recorder.started > _LONG_RUN_S:
+                self._census()
 
     def _last_census(self) -> None:
         if self.backward.passes >= _CHAINED_STEPS:
