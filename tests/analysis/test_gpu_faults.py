@@ -307,14 +307,16 @@ def test_autocast_inside_a_compiled_forward_is_seen_or_nothing_is_claimed(compil
 
 @pytest.mark.parametrize("find_syncs", [False, True])
 def test_a_loss_on_the_gpu_is_not_taken_for_an_idle_gpu(gpu, find_syncs):
-    model, x = Planted(lambda: gpu.busy(15)).cuda(), torch.ones(2, 4, device="cuda")
+    model, x = Planted(lambda: gpu.busy(40)).cuda(), torch.ones(2, 4, device="cuda")
     with quietly(find_syncs=find_syncs) as run:
         for _ in range(30):
             y = model(x)
             gpu.busy(10)
             y.mean().backward()
             y.sum().item()
-    assert sum(each.gain or 0 for each in findings_of(run) if each.kind == "host_sync") < 0.05
+    # The line is still named when asked for, but with next to nothing to gain.
+    gains = [each.gain for each in findings_of(run) if each.kind == "host_sync"]
+    assert gains == [pytest.approx(0, abs=0.05)] * find_syncs
 
 
 def test_nvml_shows_that_work_before_a_sync_is_not_idle_time(simulated, sampling):
