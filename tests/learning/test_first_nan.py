@@ -51,7 +51,7 @@ def test_a_bad_input_is_named_by_its_dataset_index(fetch, micro_batches, find_na
                     s.optimizer.zero_grad()
 
     evidence = non_finite(loop, find_nan=find_nan).evidence
-    assert (evidence["what"], evidence["sample_indices"]) == ("inputs", [77])
+    assert (evidence["source"], evidence["sample_indices"]) == ("inputs", [77])
     assert len(evidence["batch_indices"]) == 16 * micro_batches
 
 
@@ -69,7 +69,7 @@ def test_from_a_gpu_the_indices_come_late_and_without_a_sync(card):
             assert card.syncs == syncs
             card.host(1)
     evidence = about_learning(run)[0].evidence
-    assert (evidence["first_step"], evidence["what"], evidence["sample_indices"]) == (4, "inputs", [77])
+    assert (evidence["first_step"], evidence["source"], evidence["sample_indices"]) == (4, "inputs", [77])
 
 
 def test_finite_inputs_are_cleared_and_their_batch_is_listed():
@@ -81,7 +81,7 @@ def test_finite_inputs_are_cleared_and_their_batch_is_listed():
             s.optimizer.step()
 
     finding = non_finite(loop)
-    assert (finding.evidence["what"], finding.evidence["batch_indices"]) == ("loss", list(range(80, 96)))
+    assert (finding.evidence["source"], finding.evidence["batch_indices"]) == ("loss", list(range(80, 96)))
     assert "Its inputs were finite" in finding.message
 
 

@@ -31,7 +31,7 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     # These have found a cause of their own.
     if symptom.kind == "non_finite":
         return (
-            symptom.evidence.get("what") in ("loss", "gradient")
+            symptom.evidence.get("source") in ("loss", "gradient")
             and symptom.evidence.get("count", 0) > 0
             and symptom.evidence["first_step"] > 1
         )

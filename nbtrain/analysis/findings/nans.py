@@ -51,12 +51,12 @@ def non_finite(window: Window, meta: Meta) -> Finding | None:
     when = f"since step {step} or earlier" if window.start and not first else f"in step {step}"
     later = "" if count == 1 else f" and in {format_count(count - 1, 'later step')}"
     message = f"The {what} was not finite {when}{later}."
-    evidence: dict[str, Any] = {"first_step": step, "what": what, "count": count}
+    evidence: dict[str, Any] = {"first_step": step, "what": what, "source": what, "count": count}
     batch = seen(window, "first_nan") or {}
     batch = batch if batch.get("step") == step else {}
     advice, location = _advice(window, first, what, batch, meta), None
     if logged and logged[1] < step:
-        evidence.update(what="logged value", metric=logged[0], first_step=logged[1], **{f"{what}_step": step})
+        evidence.update(source="logged value", metric=logged[0], metric_step=logged[1])
         message = f"`{logged[0]}` was not finite first, in step {logged[1]}. {message}"
     broken = [name for name, norm in layers_at(window, step).items() if not np.isfinite(norm)]
     if broken:
@@ -91,7 +91,7 @@ def _inputs_sentence(batch: dict[str, Any], evidence: dict[str, Any]) -> str:
     where = f", in {_samples(batch['rows'])}" if batch["rows"] else ""
     if batch["value"] == "masked":
         return f"The mask `{batch['part']}` hides a whole sequence{where}."
-    evidence["what"] = "inputs"
+    evidence["source"] = "inputs"
     return f"The inputs went bad first: `{batch['part']}` was {batch['value']}{where}."
 
 
@@ -101,7 +101,7 @@ def _origin_sentence(origin: dict[str, Any], evidence: dict[str, Any]) -> str:
     evidence.setdefault("sample_indices", [])
     inside = f" in `{module}`" if module else ""
     if phase in ("inputs", "weights"):
-        evidence["what"] = phase if phase == "inputs" else evidence["what"]
+        evidence["source"] = phase if phase == "inputs" else evidence["source"]
         return f"The {phase} of `{operation}`{inside} were {value} already."
     source = f"The backward of `{operation}`" if phase == "backward" else f"`{operation}`"
     inside = " in the optimizer's update" if phase == "optimizer" else inside
@@ -183,7 +183,7 @@ def _outside_the_steps(window: Window, logged: tuple[str, int] | None) -> Findin
     origin = seen(window, "nan_origin")
     if logged is None and (origin is None or not (origin["trained"] or np.nansum(window["skipped_batches"]))):
         return None
-    evidence: dict[str, Any] = {"what": "logged value" if logged else "loss"}
+    evidence: dict[str, Any] = dict.fromkeys(("what", "source"), "logged value" if logged else "loss")
     message = "A loss was not finite, and no step's loss shows it."
     advice = (
         "Look at how it is computed, and at its data: NaN in a sample, or a mean or a division over nothing. "
