@@ -33,7 +33,7 @@ class Kind:
     STEP = 10  # `nbtrain.step()`: Stack or None
     NEXT_ITEM = 11  # `nbtrain.steps()` asks for an item: Stack or None
     ITEM = 12  # whether it got one
-    # These have no time of their own.
+    # These need no time of their own.
     LOSS = 13  # (value or None if it could not be read, whether it came from `autograd.grad`)
     ZEROED = 14  # gradients were thrown away: the id of the first of their parameters
     UPDATED = 15  # (optimizer index, gradient norm, learning rates, skipped, its parameters' ids)
@@ -43,18 +43,18 @@ class Kind:
     LOG = 19  # (name, value)
     LOG_NEXT = 20  # likewise, for the batch to come
     ROW = 21  # (table, columns without `step`)
-    ROWS = 31  # likewise, many: (table, tuples of its other columns)
-    COUNT = 22  # (column of `steps`, amount to add)
-    SAMPLE = 23  # the training thread's stack between two phases: (time, Stack)
-    INSTRUMENTED = 24  # a deep dive is slowing this batch: its row for the table `turns`
-    MISSED = 25  # a call of this phase could not be observed
-    MEASURES = 26  # (column of `steps`, whether it is measured from now on)
-    DEVICE = 27  # the measurements moved, so the memory readings so far are another device's
-    ABANDONED = 28  # `optimizer.step()` raised, and takes its loss with it
-    TOKEN = 32  # a pass over token ids has begun: how many tokens its generation has made so far
+    ROWS = 22  # likewise, many: (table, tuples of its other columns)
+    COUNT = 23  # (column of `steps`, amount to add)
+    SAMPLE = 24  # the training thread's stack between two phases: (time, Stack)
+    INSTRUMENTED = 25  # a deep dive is slowing this batch: its row for the table `turns`
+    MISSED = 26  # a call of this phase could not be observed
+    MEASURES = 27  # (column of `steps`, whether it is measured from now on)
+    DEVICE = 28  # the measurements moved, so the memory readings so far are another device's
+    ABANDONED = 29  # `optimizer.step()` raised, and takes its loss with it
+    TOKEN = 30  # a pass over token ids has begun: how many tokens its generation has made so far
     # These two are for `steps.pending` alone.
-    TIMELINE = 29  # later marks are on this Marks, or None
-    WAIT = 30  # (pending values, a function that makes events of them)
+    TIMELINE = 31  # later marks are on this Marks, or None
+    WAIT = 32  # (pending values, a function that makes events of them)
 
 
 # In place of a mark on the device's timeline. The first two save a mark by sharing the neighbouring ones.

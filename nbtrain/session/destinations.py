@@ -73,9 +73,10 @@ def exporting(record: Record, rank: RankRecord, path: PathLike) -> Iterator[None
                 rank.note(f"Writing to TensorBoard stopped after {error!r}.", warn=True)
 
     thread = threading.Thread(target=keep_exporting, name="nbtrain-tensorboard", daemon=True)
-    thread.start()
     try:
+        thread.start()
         yield
     finally:
         ending.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()

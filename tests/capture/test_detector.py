@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
+from nbtrain.capture.events import Kind
+from nbtrain.capture.steps.segments import Segmenter
 from tests.loops import FakeClock, Net, SlowSGD, loader, mse, quiet
 
 DATA_MS, FORWARD_MS, BACKWARD_MS, UPDATE_MS, SAVE_MS, PAUSE_MS = 2, 3, 5, 7, 11, 13
@@ -134,3 +136,8 @@ def test_random_loops_have_their_steps_and_the_parts_sum_to_the_whole(loop):
         assert steps.backward_ms.tolist() == approx([BACKWARD_MS * loop.accumulate] * len(steps))
         assert steps.optimizer_ms.tolist() == approx([UPDATE_MS * loop.optimizers] * len(steps))
         assert steps.samples.tolist() == [2 * loop.accumulate] * len(steps)
+
+
+def test_each_kind_of_event_has_a_number_and_a_handler_of_its_own():
+    kinds = [number for name, number in vars(Kind).items() if name.isupper() and name != "SWITCH"]
+    assert sorted(kinds) == sorted(Segmenter._HANDLERS)

@@ -71,11 +71,18 @@ class CopyProbe(Probe):
 
     def install(self) -> None:
         recorder = self.recorder
-        recorder.probes[FetchProbe].on_batch.append(self._after_fetch)
-        recorder.probes[UpdateProbe].on_end.append(self._after_update)
+        recorder.on_start.append(self._follow_gpu)
+        recorder.tracker.on_move.append(self._follow_gpu)
         recorder.on_stop.append(self._stop)
         recorder.on_totals.append(self.guarded(self._publish))
         self.undo(self._stop)
+
+    def _follow_gpu(self) -> None:
+        """A step on the CPU pays for no listener."""
+        fetches = self.recorder.probes[FetchProbe]
+        if self.recorder.tracker.marks is not None and self._after_fetch not in fetches.on_batch:
+            fetches.on_batch.append(self._after_fetch)
+            self.recorder.probes[UpdateProbe].on_end.append(self._after_update)
 
     def _after_fetch(self, *_: Any) -> None:
         self._batches += 1

@@ -20,6 +20,7 @@ from nbtrain.devices import torch_compat
 from nbtrain.record.state import LoaderInfo
 
 _MAX_LOADERS = 32
+_SEQUENCES = (list, tuple)
 
 _Token = tuple[Any, int, Line]  # the loader or its iterator, the interrupted phase and the user's line
 
@@ -61,7 +62,11 @@ def _last_size(loader: DataLoader[Any]) -> int | None:
 
 def _samples(batch: Any, epoch: Epoch) -> int | None:
     size = epoch.loader.info.get("batch_size")
-    first = batch[0] if type(batch) in (list, tuple) and batch else None
+    first = batch[0] if type(batch) in _SEQUENCES and batch else None
+    if type(first) is Tensor and first.ndim and not (first.is_nested or epoch.sequence_first):
+        length = first.size(0)
+        if length == size or not size:
+            return length
     if type(first) is tuple or (type(first) is list and len(first) == size):
         return len(first)  # not stacked, as detection models take their images
     tensor = _first_tensor(batch if first is None else first)

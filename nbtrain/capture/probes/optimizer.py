@@ -363,21 +363,20 @@ class UpdateProbe(Probe):
         return self.recorder.reader.hold(value.detach().clone()) if isinstance(value, Tensor) else value
 
     def end(self, update: _Update) -> None:
-        log, recorder = self.log, self.recorder
+        log, recorder, kind = self.log, self.recorder, Kind.UPDATED
+        data = update.tracked.index, update.norm, update.rates, update.skipped, update.parameters
         if update.waits:
             self._log_later(update)
+            kind = Kind.SWITCH
+        if recorder.tracker.watch is not None and clock.now() - recorder.boundary_time > (
+            _SLOW_FETCHED_STEP_S if recorder.ran & FETCHED else _SLOW_STEP_S
+        ):
+            log.switch(OVERHEAD, NOWHERE, kind, data)
+            recorder.tracker.read_memory()
+            recorder.ran |= MEMORY_READ
+            log.switch(update.outer, update.line, mark=HOST_ONLY)
         else:
-            data = update.tracked.index, update.norm, update.rates, update.skipped, update.parameters
-            log.add(Kind.UPDATED, data)
-        if recorder.tracker.watch is not None:
-            bar = _SLOW_FETCHED_STEP_S if recorder.ran & FETCHED else _SLOW_STEP_S
-            if clock.now() - recorder.boundary_time > bar:
-                log.switch(OVERHEAD, NOWHERE)
-                recorder.tracker.read_memory()
-                recorder.ran |= MEMORY_READ
-                log.switch(update.outer, update.line, mark=HOST_ONLY)
-                return
-        log.switch(update.outer, update.line)
+            log.switch(update.outer, update.line, kind, data)
 
     def _log_later(self, update: _Update) -> None:
         gradients = update.gradients

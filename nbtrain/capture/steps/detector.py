@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 
-from nbtrain.capture.events import DATA, EVAL, OTHER, Epoch, Event, Kind, Loader
+from nbtrain.capture.events import DATA, EVAL, OTHER, Event, Kind
 from nbtrain.capture.source_lines import Stack
 from nbtrain.capture.steps import passes
+from nbtrain.capture.steps.counters import EpochCounter, SampleCounter, loaders_of
 from nbtrain.capture.steps.naming import Place
 from nbtrain.capture.steps.pending import DeviceTimes
+from nbtrain.capture.steps.provisional import Provisional
 from nbtrain.capture.steps.rows import StepRows
 from nbtrain.capture.steps.segments import (
     BACKWARD_PASS,
@@ -32,7 +34,6 @@ _RULE_NAMES = {
 }
 # An open step with more logged values than this writes them at once, so that a kill does not lose them.
 MAX_OPEN_LOGS = 1000
-_MAX_EARLIER = 64
 
 
 def _rule_of(segment: Segment) -> int:
@@ -47,10 +48,6 @@ def _rule_of(segment: Segment) -> int:
 
 def _joined(first: Segment | None, second: Segment) -> Segment:
     return second if first is None else first.add(second)
-
-
-def _loaders(segment: Segment) -> set[Loader]:
-    return {epoch.loader for epoch in segment.epochs}
 
 
 class StepDetector:
@@ -71,18 +68,14 @@ class StepDetector:
         self._loose: Segment | None = None  # a batch whose backward may still come
         self._trailer: Segment | None = None  # the exhausted fetch that followed it
         self._asides: list[Segment] = []  # in an explicit step: passes that it did not train on
-        self._earlier: list[Segment] = []  # all that the rows so far were made of, added up
-        self._written: list[Totals] = []  # the latest rows, which are not in that sum yet
+        self._provisional = Provisional()
         self._sealed = False  # `step()`, or the next item of `steps()`, has ended the current step
         self._item_ended = False
         self._not_training = False  # the provisional steps look like validation, not like a first batch
         self._passes: tuple[Place, Place] | None = None  # those under way: their function, and the verdict
-        self._stock = self._batch_size = 0.0  # samples fetched ahead, and the most that one batch takes
-        self._trained: set[Loader] = set()
+        self._samples, self._epochs = SampleCounter(), EpochCounter()
         self._unused = (0, 0.0, 0.0)  # training batches with no backward so far: count, time, samples
         self._unused_for_good = False
-        self._epoch, self._stage = -1, 0
-        self._main_epoch: Epoch | None = None
 
     def read(self, events: list[Event], times: DeviceTimes | None = None) -> None:
         self.segmenter.read(events, times)
@@ -91,7 +84,7 @@ class StepDetector:
     def _keep_up(self) -> None:
         if self.segmenter.spans and not self.rows.write_spans(self.segmenter.spans):
             self.segmenter.spans = None
-        self._add_written()
+        self._provisional.sum_up()
         for held in (self._current, self._ahead, self._loose, self.segmenter.segment):
             rare = held and held.totals.rare
             if held and rare and len(rare.logs) > MAX_OPEN_LOGS:
@@ -108,8 +101,8 @@ class StepDetector:
         held = (self._current, self._ahead, self._loose, self._trailer)
         twin._current, twin._ahead, twin._loose, twin._trailer = (each and each.copy() for each in held)
         twin._asides = [each.copy() for each in self._asides]
-        twin._earlier = [each.copy() for each in self._earlier]
-        twin._trained, twin._written = set(self._trained), self._written[:]
+        twin._provisional = self._provisional.fork()
+        twin._samples, twin._epochs = copy.copy(self._samples), copy.copy(self._epochs)
         return twin
 
     @property
@@ -123,7 +116,7 @@ class StepDetector:
 
     @property
     def epoch(self) -> int | None:
-        return self._epoch if self._epoch >= 0 else None
+        return self._epochs.epoch
 
     @property
     def activity(self) -> str | None:
@@ -185,12 +178,13 @@ class StepDetector:
             return True  # the next batch was fetched between forward and backward
         if not (segment.forwards and loose.fetches) or loose.inference or self._trailer is not None:
             return False
-        if not self._trained.isdisjoint(_loaders(loose)) and _loaders(loose) == _loaders(segment):
+        same_loaders = loaders_of(loose) == loaders_of(segment)
+        if same_loaders and not self._epochs.trained.isdisjoint(loaders_of(loose)):
             return False  # `_settle_training` decides
         if segment.trains:
             return not segment.fresh_graph
         # Validation that builds graphs, or a loss that is summed over batches: only what follows can tell.
-        return self.rule >= BACKWARD_PASS and segment.train_mode and _loaders(loose) == _loaders(segment)
+        return self.rule >= BACKWARD_PASS and segment.train_mode and same_loaders
 
     def _settle_loose(self, following: Segment | None) -> None:
         loose, trailer, self._loose, self._trailer = self._loose, self._trailer, None, None
@@ -201,7 +195,7 @@ class StepDetector:
         if not BACKWARD_PASS <= self.rule < EXPLICIT or loose.opens:
             self._settle(loose)
         elif self._was_for_training(loose, following, trailer):
-            self._take_samples(loose)
+            self._samples.use(loose)
             count, ms, samples = self._unused
             if loose.fetches:
                 self._unused = (
@@ -225,8 +219,8 @@ class StepDetector:
         """A batch that was skipped or interrupted, or whose loss is kept for a later backward pass."""
         if not loose.train_mode:
             return False
-        loaders = _loaders(loose)
-        training = self._trained | (_loaders(following) if following and following.trains else set())
+        loaders = loaders_of(loose)
+        training = self._epochs.trained | (loaders_of(following) if following and following.trains else set())
         if not loaders.isdisjoint(training):
             return True
         interrupted = following is None and loose.batches == 1
@@ -237,7 +231,7 @@ class StepDetector:
         function = passes.function_of(segment, namer)
         first = self._passes is None or self._passes[0] != function
         if first or self._passes is None:
-            own_loader = self._trained.isdisjoint(_loaders(segment))
+            own_loader = self._epochs.trained.isdisjoint(loaders_of(segment))
             self._passes = function, passes.judge(segment, namer, own_loader=own_loader)
         place = self._passes[1]
         goes_on = (
@@ -259,7 +253,7 @@ class StepDetector:
         if segment.backwards or segment.optimizers:
             self._settle_training(segment)
         elif segment.forwards and self.rule < BACKWARD_PASS:
-            self._take_samples(segment)
+            self._samples.use(segment)
         if self.rule == EXPLICIT:
             self._settle_explicit(segment)
             return
@@ -268,21 +262,21 @@ class StepDetector:
             segment.totals.forget_memory()
             self._not_training = True
         if NOTHING < self.rule <= BATCH:
-            self._remember(segment)
+            self._provisional.add_batch(segment)
         if rule == self.rule != NOTHING:
             self._not_training |= segment.inference
             self._begin_step(segment if self._ahead is None else self._ahead.add(segment))
         elif rule == BACKWARD_PASS:
             self._ahead = _joined(self._ahead, segment)
         else:
-            if self.rule > FETCH:  # fetched for a later batch, or before a `break`
-                self._stock, segment.totals.samples = self._stock + (segment.totals.samples or 0), None
+            if self.rule > FETCH:
+                self._samples.keep(segment)
             self._attach(segment)
 
     def _settle_training(self, segment: Segment) -> None:
         totals, self._passes = segment.totals, None
         if segment.forwards:
-            self._take_samples(segment)
+            self._samples.use(segment)
         if self._unused[0] and segment.backwards:
             count, ms, samples = self._unused
             if segment.fresh_graph:
@@ -291,43 +285,7 @@ class StepDetector:
                 if self._ahead is not None and self._ahead.totals.samples:
                     self._ahead.totals.samples -= samples
             self._unused, self._unused_for_good = (0, 0.0, 0.0), False
-        if totals.stage is None:
-            totals.stage = self._stage
-        elif totals.stage != self._stage:
-            self._stage, self._epoch, self._main_epoch = totals.stage, -1, None
-        if segment.epochs and (len(segment.epochs) > 1 or segment.epochs[0] is not self._main_epoch):
-            self._count_epoch(segment)
-        if self._epoch >= 0:
-            totals.epoch = self._epoch
-
-    def _count_epoch(self, segment: Segment) -> None:
-        """Epochs are passes over one loader. Another that is cycled beside it, or in turn, does not count."""
-        for epoch in segment.epochs:
-            self._trained.add(epoch.loader)
-            epoch.loader.info["training"] = True
-        main = self._main_epoch
-        if main not in segment.epochs:
-            over = main is None or main in self.segmenter.ended_epochs
-            for epoch in segment.epochs:
-                if over or (main is not None and epoch.loader is main.loader):
-                    self._epoch, self._main_epoch = self._epoch + 1, epoch
-                    return
-
-    def _take_samples(self, segment: Segment) -> None:
-        """Count samples when they are used: a prefetcher fetches them some steps before."""
-        totals = segment.totals
-        if totals.samples:
-            if segment.fetches == 1 and not self._stock:
-                if totals.samples > self._batch_size:
-                    self._batch_size = totals.samples
-                return
-            self._stock += totals.samples
-            # Fetches from one loader are batches for later; from several, they are parts of this batch.
-            rounds = max(segment.fetches / (len(_loaders(segment)) or 1), 1)
-            self._batch_size = max(self._batch_size, totals.samples / rounds)
-        if self._stock:
-            totals.samples = min(self._stock, self._batch_size * segment.batches)
-            self._stock -= totals.samples
+        self._epochs.label(segment, self.segmenter.ended_epochs)
 
     def _attach(self, extra: Segment) -> None:
         step = self._ahead or self._current
@@ -353,31 +311,7 @@ class StepDetector:
             self._book_asides(step, into=step.totals)
         self.rows.write(step.totals)
         if BACKWARD_PASS <= self.rule < EXPLICIT:
-            if self._earlier:
-                self._written.append(step.totals)
-            else:
-                self._earlier = [step.copy(rows=False)]
-                self._earlier[0].totals.gaps = []
-
-    def _add_written(self) -> None:
-        if self._written:
-            written, self._written = self._written, []
-            self._earlier[0].totals.add_steps(written)
-
-    def _remember(self, segment: Segment) -> None:
-        """Keep the sum of the provisional rows of each function, in case they turn out not to be steps."""
-        earlier, totals = self._earlier, segment.totals
-        last = earlier[-1] if earlier else None
-        same = last is not None and [code for code, _ in last.stack] == [code for code, _ in segment.stack]
-        if last is not None and (same or not segment.forwards or len(earlier) >= _MAX_EARLIER):
-            tail = [] if segment.forwards or segment.exhausted else last.totals.gaps
-            last.add(segment, rows=False)
-        else:
-            tail, last = [], segment.copy(rows=False)
-            earlier.append(last)
-        last.totals.gaps, last.tail = tail + totals.gaps[segment.tail :], 0
-        for place, spent in totals.rare.places.items() if totals.rare else ():
-            last.totals.more.spend(place, *spent)
+            self._provisional.add_step(step)
 
     def _adopt(self, rule: int, segment: Segment) -> None:
         """Move to a stronger rule. The steps so far either open the first real step or precede it."""
@@ -386,10 +320,9 @@ class StepDetector:
         # Accumulated micro-batches and prefetched batches belong to the step; a first validation does not.
         belongs = segment.closes if rule == EXPLICIT else self.rule == BACKWARD_PASS or not self._not_training
         belongs = belongs and not segment.opens
-        self._add_written()
-        earlier, self._earlier = self._earlier, []
+        earlier = self._provisional.take()
         self.rows.retract(keep_places=belongs)
-        self._stock *= belongs
+        self._samples.prefetched *= belongs
         if belongs:
             self._ahead = self._first_part(earlier, ahead, segment)
         else:
@@ -416,17 +349,16 @@ class StepDetector:
         if first is not None:
             totals = first.totals
             if self.rule == FETCH:  # fetched ahead, and not used yet
-                self._stock, totals.samples = totals.samples or 0.0, None
-                self._batch_size = self._stock / first.fetches
+                self._samples.keep(first)
                 if _rule_of(segment) == BATCH:
-                    self._earlier = [first.copy(rows=False)]
-            elif self.rule == BATCH and first.train_mode and _loaders(first) & _loaders(segment):
+                    self._provisional.add_batch(first)
+            elif self.rule == BATCH and first.train_mode and loaders_of(first) & loaders_of(segment):
                 self._unused = first.batches, sum(totals.times), totals.samples or 0
             segment.epochs = segment.epochs or first.epochs
         return first if ahead is None else _joined(first, ahead)
 
     def _book_earlier(self, earlier: Segment, first_step: Segment) -> None:
-        own_loader = _loaders(earlier).isdisjoint(_loaders(first_step))
+        own_loader = loaders_of(earlier).isdisjoint(loaders_of(first_step))
         related = first_step.module in (0, earlier.module)
         place = passes.judge(earlier, self.rows.namer, own_loader=own_loader, ever_trained=related)
         passes.book(earlier, place, first=True, last=True)
@@ -465,8 +397,8 @@ class StepDetector:
         """Passes in an explicit step are its own work, unless it trains on something else."""
         asides, self._asides = self._asides, []
         for aside in asides:
-            loaders = _loaders(aside)
-            own_loader = self._trained.isdisjoint(loaders)
+            loaders = loaders_of(aside)
+            own_loader = self._epochs.trained.isdisjoint(loaders)
             if step is not None and step.trains and (not aside.train_mode or (loaders and own_loader)):
                 passes.book(
                     aside, passes.judge(aside, self.rows.namer, own_loader=own_loader), first=True, last=True

@@ -1,0 +1,55 @@
+"""The sum of the rows so far, kept in case they turn out not to be steps."""
+
+from __future__ import annotations
+
+from nbtrain.capture.steps.segments import Segment
+from nbtrain.capture.steps.totals import Totals
+
+_MAX_FUNCTIONS = 64
+
+
+class Provisional:
+    """What has been written to other tables, such as logged values, is no part of it."""
+
+    def __init__(self) -> None:
+        self._sums: list[Segment] = []  # one for each run of passes from the same function
+        self._steps: list[Totals] = []  # the latest, which are not in the sum yet
+
+    def fork(self) -> Provisional:
+        twin = Provisional()
+        twin._sums, twin._steps = [each.copy() for each in self._sums], self._steps[:]
+        return twin
+
+    def add_step(self, step: Segment) -> None:
+        """A row that trained."""
+        if self._sums:
+            self._steps.append(step.totals)
+        else:
+            self._sums = [step.copy(rows=False)]
+            self._sums[0].totals.gaps = []
+
+    def add_batch(self, segment: Segment) -> None:
+        """A segment of a run that has not trained so far. It may be a first validation."""
+        sums, totals = self._sums, segment.totals
+        last = sums[-1] if sums else None
+        same = last is not None and [code for code, _ in last.stack] == [code for code, _ in segment.stack]
+        if last is not None and (same or not segment.forwards or len(sums) >= _MAX_FUNCTIONS):
+            tail = [] if segment.forwards or segment.exhausted else last.totals.gaps
+            last.add(segment, rows=False)
+        else:
+            tail, last = [], segment.copy(rows=False)
+            sums.append(last)
+        # Only the gaps after the last pass may be something else.
+        last.totals.gaps, last.tail = tail + totals.gaps[segment.tail :], 0
+        for place, spent in totals.rare.places.items() if totals.rare else ():
+            last.totals.more.spend(place, *spent)
+
+    def sum_up(self) -> None:
+        if self._steps:
+            steps, self._steps = self._steps, []
+            self._sums[0].totals.add_steps(steps)
+
+    def take(self) -> list[Segment]:
+        self.sum_up()
+        sums, self._sums = self._sums, []
+        return sums
