@@ -82,6 +82,7 @@ class _Sizes(Scope):
         return self.value(call.func.value) if isinstance(call.func, ast.Attribute) else UNKNOWN
 
     def length(self, node: ast.expr) -> int | None:
+        node = _assigned(node)
         if not isinstance(node, ast.Call):
             return _length_of(self.value(node))
         name, args = called_name(node), node.args
@@ -112,9 +113,15 @@ def _endless(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and called_name(node) in ("cycle", "count") and len(node.args) <= 1
 
 
+def _assigned(node: ast.expr) -> ast.expr:
+    """As in `for batch in (bar := tqdm(loader))`."""
+    return node.value if isinstance(node, ast.NamedExpr) else node
+
+
 def _unwrapped(node: ast.expr) -> ast.expr:
+    node = _assigned(node)
     while isinstance(node, ast.Call) and called_name(node) in _WRAPPERS and node.args:
-        node = node.args[0]
+        node = _assigned(node.args[0])
     return node
 
 
@@ -229,7 +236,7 @@ def _read_header(loop: Loop, node: ast.For, scope: _Sizes) -> None:
     source = attribute(source, "iterable") if is_bar(source) else source
     loop.over_loader = _is_loader(source)
     loop.items = tuple(id(scope.value(ast.Name(name))) for name in sorted(_names(node.target)))
-    outer = node.iter
+    outer = _assigned(node.iter)
     while isinstance(outer, ast.Call) and called_name(outer) in _WRAPPERS - {"enumerate"} and outer.args:
         outer = outer.args[0]
     if (

@@ -75,6 +75,14 @@ def bar_in_a_variable(t):
             t(batch)
 
 
+def bar_assigned_in_the_header(t):
+    batches = loader(4)
+    for _ in range(3):
+        for _i, batch in enumerate(bar := tqdm(batches, **HIDDEN)):
+            t(batch)
+            bar.set_description("training")
+
+
 def loader_in_the_header(t):
     for _ in range(3):
         for batch in DataLoader(Points(9), 2):
@@ -216,6 +224,7 @@ def steps_of_a_generator_with_the_whole_total(t):
         epochs,
         helper_and_config,
         bar_in_a_variable,
+        bar_assigned_in_the_header,
         loader_in_the_header,
         slices,
         list_of_batches,
