@@ -81,7 +81,24 @@ class Breakdown:
             repeats = item.part in in_steps if item.part != "other" else item.ms > item.outside_ms
             if repeats and item.part in ("eval", "checkpoint", "other"):
                 totals[item.part] += item.outside_ms
+        for item in self._closing_passes():
+            totals[item.part] = max(totals[item.part] - (item.ms - item.outside_ms), 0.0)
         return totals
+
+    def _closing_passes(self) -> list[Item]:
+        """Passes that ran only once training was over, such as a final `generate()`, join the last step.
+
+        After a single epoch, a validation may be the first of many. After several, it is a final test.
+        """
+        places, last = self._places, len(self._window) - 1
+        if last < 1 or not self._window.is_whole_run:
+            return []
+        passes = places["kind"] == "passes"
+        closing = passes & (places["when"] == "step") & (places["row"] == last)
+        earlier = passes & ~closing & (places["when"] != "after")
+        once = set(places["location"][closing]) - set(places["location"][earlier])
+        parts = ("other", "eval") if self._window["epoch"][last] > 0 else ("other",)
+        return [item for item in self.of(*parts) if item.location in once and item.part in self.steps]
 
     def places_in(self, rows: Flags) -> list[Item]:
         """The places in `other` that have most of their time in these steps, the costliest first."""

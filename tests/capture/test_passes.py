@@ -168,3 +168,45 @@ def test_torchs_own_norms_are_reused_when_the_user_clips(card, monkeypatch):
             optimizer.step()
     assert len(calls) == 4 + 1  # ours, after the first backward pass, when no optimizer has shown itself
     assert run.steps.grad_norm.tolist() == approx([total.item() for total in totals])
+
+
+@pytest.mark.parametrize(("whole", "part"), [(True, "eval"), (False, "other")])
+def test_sampling_from_a_part_of_the_model_is_not_validation(ticking, whole, part):
+    decoder = Net(ticking.wait, forward_ms=10)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), decoder)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with quiet() as run:
+        for _ in range(3):
+            for x, y in loader(3):
+                mse(model, x, y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            model.eval()
+            with torch.no_grad():
+                (model if whole else decoder)(torch.ones(8, 4))
+            model.train()
+    assert [(found, figures) for (found, _), figures in places(run).items()] == [(part, (30, 3))]
+    assert ("Peak in validation" in str(run), "Peak in inference" in str(run)) == (whole, not whole)
+
+
+@pytest.mark.parametrize(("every_epoch", "mean_ms"), [(False, 10), (True, 10 + 55 / 3)])
+def test_passes_that_only_follow_the_training_stay_out_of_the_rate(parts, every_epoch, mean_ms):
+    wait, model, optimizer = parts
+    batches = list(loader(3))
+    with quiet() as run:
+        for epoch in range(3):
+            train(model, batches, optimizer)
+            if every_epoch or epoch == 2:
+                collect_rollouts(model, wait)
+    assert run.summary()["mean_step_ms"] == approx(mean_ms)
+
+
+@pytest.mark.parametrize(("epochs", "mean_ms"), [(1, 10 + 55 / 3), (3, 10)])
+def test_a_test_after_several_epochs_stays_out_of_the_rate(parts, epochs, mean_ms):
+    wait, model, optimizer = parts
+    batches = loader(3)
+    with quiet() as run:
+        for _ in range(epochs):
+            train(model, batches, optimizer)
+        estimate_loss(model, wait)
+    assert run.summary()["mean_step_ms"] == approx(mean_ms)

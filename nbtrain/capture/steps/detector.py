@@ -232,7 +232,7 @@ class StepDetector:
         first = self._passes is None or self._passes[0] != function
         if first or self._passes is None:
             own_loader = self._epochs.trained.isdisjoint(loaders_of(segment))
-            self._passes = function, passes.judge(segment, namer, own_loader=own_loader)
+            self._passes = function, passes.judge(segment, namer, own_loader=own_loader, step=self._current)
         place = self._passes[1]
         goes_on = (
             following is not None

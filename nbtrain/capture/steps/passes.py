@@ -16,11 +16,19 @@ def function_of(segment: Segment, namer: Namer) -> Place:
     return call.place("", "passes") if call else Place("", "passes")
 
 
-def judge(segment: Segment, namer: Namer, *, own_loader: bool, ever_trained: bool = True) -> Place:
+def judge(
+    segment: Segment,
+    namer: Namer,
+    *,
+    own_loader: bool,
+    ever_trained: bool = True,
+    step: Segment | None = None,
+) -> Place:
     """Its place, with the part "eval" for validation and "other" for the rest, such as rollouts.
 
     `own_loader` says that its batches came from a loader which is never trained on, and `ever_trained` is
-    false for passes before the first step whose modules have nothing to do with the training.
+    false for passes before the first step whose modules have nothing to do with the training. `step` is
+    the training step before them.
     """
     named = namer.by_meaning(segment.stack, VALIDATION, INFERENCE)
     call = named[0] if named else namer.call(segment.stack, libraries=True)
@@ -33,7 +41,9 @@ def judge(segment: Segment, namer: Namer, *, own_loader: bool, ever_trained: boo
     else:
         # A policy acts in eval mode too, but on one observation at a time, or in a function of its own.
         rare = segment.totals.rare
-        judged = segment.eval_mode or (rare is not None and bool(rare.logs))
+        # Passes that start at another module than training does, such as a VAE's decoder, may be sampling.
+        same_model = step is None or step.inference or step.module in (0, segment.module)
+        judged = (segment.eval_mode and same_model) or (rare is not None and bool(rare.logs))
         validates = judged and (call is None or call.in_loop) and segment.totals.inputs != 1
     part = "eval" if validates else "other"
     place = call.place(part, "passes") if call else Place(part, "passes")

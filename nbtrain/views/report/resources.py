@@ -14,10 +14,11 @@ def memory(subject: Subject) -> Section | None:
     if summary.peak_bytes is None or not summary.steps:
         return None
     capacity = subject.state.get("device", {}).get("total_bytes")
+    passes = "validation" if summary.breakdown.parts.get("eval") else "inference"
     levels = {
         "At the start": subject.state.get("start_bytes"),
         "Peak of a typical step": summary.step_peak_bytes,
-        "Peak in validation": summary.eval_peak_bytes,
+        f"Peak in {passes}": summary.eval_peak_bytes,
         "Peak of the run": summary.peak_bytes,
         "After the last step": summary.end_bytes,
         "Most reserved": summary.reserved_bytes,
