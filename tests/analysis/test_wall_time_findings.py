@@ -168,3 +168,19 @@ def test_a_sync_does_not_promise_the_loaders_time_again():
 def test_a_finding_about_the_latest_steps_says_so():
     (finding,) = findings_of(exact(steps=900, phases={"data": 19}), recent=500)
     assert "50% of the last 500 steps' time" in finding.message
+
+
+@pytest.mark.parametrize(("code", "blames_the_loss"), [("def get_batch():", False), ("loss = dice(y)", True)])
+def test_a_function_called_before_backward_is_not_taken_for_the_loss(code, blames_the_loss):
+    record = exact(phases={"other": 20})
+    rank = record.ranks[0]
+    for step in STEP:
+        rank["places"].add(
+            step=step, when="step", part="other", kind="code", location=PLOT, code=code, count=1, ms=20
+        )
+    ends = {"from_code": "y = model(x)", "to_code": "loss.backward()", "from_line": 1, "to_line": 4}
+    rank["gaps"].add(from_label="cell 2", to_label="cell 2", calls=200, total_ms=4000, median_ms=20, **ends)
+    (finding,) = findings_of(record)
+    assert (finding.kind, finding.location) == ("other_heavy", PLOT)
+    assert ("The loss and metrics" in finding.advice) == blames_the_loss
+    assert "gap share" not in str(Run(record))

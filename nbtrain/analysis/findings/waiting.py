@@ -192,7 +192,9 @@ def _unclaimed_places(costs: Costs) -> list[Item]:
 def _code_advice(window: Window, costs: Costs, places: list[Item], evidence: dict[str, Any]) -> str:
     """It adds to `evidence` the lines around the largest gap, and the period of a cost that has one."""
     code = costs.left["other"]
-    advice = f"Do it less often, once before the loop, or in a DataLoader's workers. {_LINES}"
+    advice = f"Make it faster, or do it less often. If it prepares data, use a DataLoader's workers. {_LINES}"
+    # A function that the loop calls, such as `get_batch`, has a name but no line of code.
+    in_function = bool(places) and places[0].kind != "gap" and not places[0].code
     gaps = window.rank["gaps"].columns()
     # The gaps' totals include warm-up and pauses, so the largest must outweigh those.
     unrelated_ms = float(np.nansum(window["other_ms"]) - code.sum())
@@ -203,7 +205,7 @@ def _code_advice(window: Window, costs: Costs, places: list[Item], evidence: dic
         evidence |= {"after": gap["from_code"], "before": gap["to_code"]}
         if window.is_whole_run:
             evidence["gap_share"] = costs.breakdown.share(min(float(regular.max()), float(code.sum())))
-        if "backward(" in gap["to_code"]:
+        if "backward(" in gap["to_code"] and not in_function:
             advice = (
                 f"The loss and metrics are often computed here, and Python loops make them slow. {_LINES}"
             )

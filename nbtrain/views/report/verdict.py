@@ -169,13 +169,19 @@ def _what_was_checked(subject: Subject) -> str:
     return " ".join(sentences)
 
 
+# The lines around a gap mean nothing without a sentence, and the advice has one where they matter.
+_GAP_EVIDENCE = ("after", "before", "gap_share")
+
+
 def _callout(finding: Finding) -> Callout:
     # Texts among the evidence, such as lines of code, are already in the finding's sentences.
     said = f"{finding.message} {finding.advice} {finding.location}"
     known = [
         (name, value)
         for name, value in finding.evidence.items()
-        if value not in (None, []) and not (isinstance(value, str) and value in said)
+        if value not in (None, [])
+        and name not in _GAP_EVIDENCE
+        and not (isinstance(value, str) and value in said)
     ]
     return Callout(
         finding.severity,
