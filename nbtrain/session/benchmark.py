@@ -105,7 +105,7 @@ def bench(
     """Time `fn()`: one first call, then `warmup` untimed calls, then `repeat` timed ones.
 
     Left out, the counts fit about 50 ms of warm-up and half a second of timing. On CUDA the calls are queued
-    back to back and timed by events. `device` defaults to the card that `fn` keeps busy, or else the CPU.
+    back to back and timed by events. `device` defaults to the GPU that `fn` keeps busy, or else the CPU.
 
     >>> nbtrain.bench(lambda: model(x)).median_ms
     """
@@ -249,7 +249,7 @@ def _repeat(fn: Callable[[], object], calls: int, tracks: list[_Track]) -> list[
 
 
 def _busiest(tracks: list[_Track]) -> _Track:
-    """An idle card's events span the host's time, so among near-equals the one that allocated most wins."""
+    """An idle GPU's events span the host's time, so among near-equals the one that allocated most wins."""
     longest = max(sum(track.samples_ms) for track in tracks)
     close = [track for track in tracks if sum(track.samples_ms) >= 0.9 * longest]
     return max(close, key=lambda track: (track.peak_increase_bytes or 0, track.peak_bytes or 0))
@@ -260,5 +260,5 @@ def _notes(track: _Track, wall_ms: float) -> tuple[str, ...]:
         return ()
     return (
         f"Each call took {format_ms(wall_ms / len(track.samples_ms))} until all GPU work was done. "
-        "The rest ran on another card, or on a stream that the current one does not wait for.",
+        "The rest ran on another GPU, or on a stream that the current one does not wait for.",
     )

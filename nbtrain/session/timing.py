@@ -126,7 +126,7 @@ class Timing:
         self._wait(device)
         self.ms, self._sources = (clock.now() - began) * 1e3, "host clock"
         if timeline is not None and end is not None and timeline.reached(end):
-            # Events see one stream. When the wait was much longer, the work ran on another stream or card.
+            # Events see one stream. When the wait was much longer, the work ran on another stream or GPU.
             events_ms = timeline.between(start, end)
             if self._wanted is not None or events_ms >= 0.9 * self.ms - 1.0:
                 self.ms, self._sources = events_ms, "CUDA events"
