@@ -19,6 +19,7 @@ def test_a_long_validation_and_a_pause_each_promise_only_their_own_time():
     assert (validation.kind, validation.location) == ("eval_heavy", VALIDATE)
     assert validation.max_speedup == pytest.approx(24_660 / 12_660)
     assert "49% of the wall time" in validation.message
+    assert validation.advice.startswith("Validate on fewer samples")  # once cannot be less often
     assert (pause.kind, pause.location, pause.evidence["steps"]) == ("slow_steps", PLOT, [150])
     assert pause.message == (
         "1 step took 8.02 s (step 150); a typical step takes 23.0 ms. "

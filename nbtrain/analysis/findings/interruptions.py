@@ -27,7 +27,9 @@ MAX_LISTED = 20
 
 def eval_heavy(window: Window, meta: Meta) -> Finding | None:
     """Validation takes much of the run."""
-    advice = "Validate less often, on fewer samples, or in larger batches under torch.inference_mode()."
+    repeats = sum(item.count for item in window.derive(Breakdown).of("eval")) > 1
+    less = "less often, on fewer samples," if repeats else "on fewer samples,"
+    advice = f"Validate {less} or in larger batches under torch.inference_mode()."
     if np.isnan(window["checkpoint_ms"]).all():
         advice += " Saves were not timed in this run, so one that follows validation may be counted here."
     return _heavy(window, "eval", EVAL_SHARES, "Validation takes", "validation", advice)
