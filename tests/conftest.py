@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 import pytest
 import torch
@@ -75,3 +76,8 @@ def _nothing_outlives_a_test(monkeypatch):
     yield
     assert not unexpected
     assert footprint() == before
+
+
+def pytest_sessionstart():
+    # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

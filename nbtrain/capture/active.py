@@ -58,7 +58,7 @@ def _forget_in_child() -> None:
     # A forked DataLoader worker inherits the patches and even the thread's id, but none of the recorders.
     global _lock
     for recorder in recorders:
-        recorder.log.thread = None
+        recorder.log.thread = recorder.log.steady = None
     _lock = threading.RLock()
     _set((), None)
 

@@ -219,7 +219,7 @@ class DeviceTracker:
         if marks is not self.marks:
             log.waits = True
             log.add(Kind.TIMELINE, marks)
-        self.marks, self.capturing = marks, False
+        self.marks, self.capturing, log.steady = marks, False, None
         log.mark = self.mark if self._sync or marks is not None else None
 
     def _announce(self) -> None:

@@ -95,6 +95,7 @@ class EventLog:
         self.phase = OTHER
         self.thread: int | None = None  # the training thread, while recording
         self.mark: Callable[[], Any] | None = None  # makes a mark, where the device needs them
+        self.steady: int | None = None  # that thread, while `probes.steady` may take its shortcuts
         self.waits = False  # some events have had marks or pending values
 
     @opaque
@@ -110,7 +111,7 @@ class EventLog:
         """Begin a phase. It gets a mark of its own, unless `mark` is SHARED or HOST_ONLY."""
         mark = self.mark and (mark or self.mark())
         self.events.append((kind, data, phase, clock.now(), mark, line, boundary))
-        self.phase = phase
+        self.phase, self.steady = phase, None
 
     def enter(self, phase: int, line: Line) -> tuple[int, Line]:
         """As `switch`. Returns what to pass to `switch` to resume the phase that was interrupted."""

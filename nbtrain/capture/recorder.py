@@ -95,7 +95,7 @@ class Recorder:
         self._posted: deque[Callable[[], None]] = deque()
         self._lock = threading.RLock()  # for the detector, which other threads preview
         self._blamed: tuple[object, int] = (None, OTHER)
-        self._next_tick = self._next_totals = math.inf
+        self.next_tick = self._next_totals = math.inf
 
     def start(self) -> None:
         self.tracker.start()
@@ -116,7 +116,7 @@ class Recorder:
         for listener in self.before_boundary:
             listener()
         now = self.boundary_time = clock.now()
-        if now >= self._next_tick or len(log.events) > BATCH or self.on_boundary:
+        if now >= self.next_tick or len(log.events) > BATCH or self.on_boundary:
             self._long_boundary(phase, line, kind, data)
         elif self.tracker.watch is None:
             log.switch(phase, line, kind, data, True)
@@ -141,7 +141,7 @@ class Recorder:
     def idle(self) -> None:
         """Called by `log` and `region`, so that code with no boundaries is kept up with too."""
         log = self.log
-        if len(log.events) > 2 * BATCH or clock.now() > self._next_tick + _PATIENCE_S:
+        if len(log.events) > 2 * BATCH or clock.now() > self.next_tick + _PATIENCE_S:
             try:
                 with self.own_work():
                     self._catch_up(clock.now())
@@ -173,7 +173,7 @@ class Recorder:
     def interrupted(self) -> None:
         """A KeyboardInterrupt may have cut our own code short, and the user's code may carry on after it."""
         if self.log.thread == threading.get_ident():
-            self.in_update, self.ran = False, self.ran | ENDED
+            self.in_update, self.ran, self.log.steady = False, self.ran | ENDED, None
             for probe in self.probes.values():
                 probe.reset()
             if self.log.phase != OTHER:
@@ -219,7 +219,7 @@ class Recorder:
     def keep_up(self) -> None:
         """For another thread: read the log while the training thread is waiting or in a long call."""
         now = clock.now()
-        if now < self._next_tick + _PATIENCE_S or now < self._next_totals:
+        if now < self.next_tick + _PATIENCE_S or now < self._next_totals:
             return
         with self._lock:
             if self.log.thread is None:
@@ -232,14 +232,14 @@ class Recorder:
                     self._detector.read(self._pending.take_logs())
             self._publish(now)
             self._next_totals = now + _TOTALS_S
-            self._detector.rows.write_totals()
+            self._detector.write_totals()
             self.regions.write()
 
     def finish(self, *, wait: bool = True) -> None:
         """End the last step and settle the tables. Without `wait`, the device is not waited for."""
         if wait and self.log.thread == threading.get_ident():
             self._run_posted()
-        self.log.thread = None
+        self.log.thread = self.log.steady = None
         end = None
         with self._lock, contextlib.ExitStack() as ending:
             ending.callback(self.tracker.close)
@@ -264,7 +264,7 @@ class Recorder:
         return StepDetector(table, self.started, calling_stack())
 
     def _catch_up(self, now: float) -> None:
-        if now >= self._next_tick:
+        if now >= self.next_tick:
             self._tick()
         else:
             self.read_log()
@@ -290,8 +290,8 @@ class Recorder:
             self._posted.popleft()()
 
     def _schedule_tick(self) -> None:
-        self._next_tick = clock.now() + _TICK_S
-        self.regions.overdue = self._next_tick + _PATIENCE_S
+        self.next_tick = clock.now() + _TICK_S
+        self.regions.overdue = self.next_tick + _PATIENCE_S
 
     def _publish(self, now: float) -> None:
         state = self.rank.state
@@ -332,7 +332,7 @@ class Recorder:
 
     def _write_totals(self) -> None:
         with self._lock:
-            self._detector.rows.write_totals()
+            self._detector.write_totals()
         self.regions.write()
         for listener in self.on_totals:
             listener()

@@ -15,6 +15,7 @@ from nbtrain.capture.recorder import BACKPROPAGATED, ENDED, UPDATED, Recorder
 from nbtrain.capture.source_lines import Line, calling_line, calling_stack
 from nbtrain.devices import torch_compat
 from nbtrain.devices.base import PendingValue
+from nbtrain.devices.torch_compat import opaque
 
 # The interrupted phase, the user's line, whether `.grad` is filled, the roots and their gradients.
 _Token = tuple[int, Line, bool, Sequence[Any], Sequence[Any]]
@@ -157,10 +158,15 @@ class BackwardProbe(Probe):
             if type(root) is Tensor and root.is_cpu and not self._scaled:
                 if type(loss := root.item() * weight.item()) is float:
                     self.log.add(Kind.LOSS, (loss, functional))
-                    for listener in self.on_bad_loss if loss - loss else ():
-                        listener()
+                    if loss - loss:
+                        self.tell_bad_loss()
             elif not root.is_complex():
                 self._log_later(root, weight, functional)
+
+    @opaque
+    def tell_bad_loss(self) -> None:
+        for listener in self.on_bad_loss:
+            listener()
 
     def _log_later(self, root: Tensor, weight: Tensor, functional: bool) -> None:
         reader, scaled = self.recorder.reader, self._scaled

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
@@ -87,6 +88,7 @@ class Probe:
         self.recorder, self.log = recorder, recorder.log
         self.on = True
         self.failures = 0  # in a row
+        self.wrappers: deque[Any] = deque(maxlen=8)  # the latest that it has put in torch's place
         self._last_error = ""
         self._undo = contextlib.ExitStack()
 
@@ -110,6 +112,7 @@ class Probe:
 
     def patch(self, owner: Any, name: str, replacement: Any) -> None:
         self.undo(patch(owner, name, replacement))
+        self.wrappers.append(replacement)
 
     def fail(self, error: Exception) -> None:
         """Leave out a call that could not be read. A probe that keeps failing is turned off."""
@@ -123,7 +126,7 @@ class Probe:
     def turn_off(self, error: Exception) -> None:
         """With one warning. Its patches pass calls through until the profile ends."""
         if self.on:
-            self.on = False
+            self.on, self.log.steady = False, None
             if self.phase is not None:
                 self.log.add(Kind.MEASURES, (PHASE_COLUMNS[self.phase], False))
             self.recorder.rank.note(self.why_off(error), warn=True)
@@ -191,7 +194,7 @@ class Probe:
                 try:
                     result = original(*args, **kwargs)
                 except BaseException as error:
-                    self._end_with_error(after, token, error, outer)
+                    self.end_with_error(after, token, error, outer)
                     raise
                 try:
                     if after is None:
@@ -209,7 +212,7 @@ class Probe:
         return uncompiled(call)
 
     @opaque
-    def _end_with_error(self, after: After | None, token: Any, raised: BaseException, outer: int) -> None:
+    def end_with_error(self, after: After | None, token: Any, raised: BaseException, outer: int) -> None:
         try:
             self.recorder.blame(raised)
             if after is None:

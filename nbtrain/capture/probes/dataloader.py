@@ -60,7 +60,7 @@ def _last_size(loader: DataLoader[Any]) -> int | None:
     return (0 if sampler.drop_last else len(sampler.sampler) % sampler.batch_size) or sampler.batch_size  # type: ignore[arg-type]
 
 
-def _samples(batch: Any, epoch: Epoch) -> int | None:
+def samples_in(batch: Any, epoch: Epoch) -> int | None:
     size = epoch.loader.info.get("batch_size")
     first = batch[0] if type(batch) in _SEQUENCES and batch else None
     if type(first) is Tensor and first.ndim and not (first.is_nested or epoch.sequence_first):
@@ -105,21 +105,21 @@ class FetchProbe(Probe):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self._busy = False
+        self.busy = False
         self._loaders: list[tuple[LoaderInfo, Loader]] = []  # each with its description as first seen
-        self._epochs: dict[int, tuple[Epoch, weakref.ref[Any]]] = {}  # by the iterator's id
+        self.epochs: dict[int, tuple[Epoch, weakref.ref[Any]]] = {}  # by the iterator's id
         # Set by other probes: called with each batch and the pass that it is from.
         self.on_batch: list[Callable[[Any, Epoch], None]] = []
         # Likewise, with a loader and its new iterator.
         self.on_iterate: list[Callable[[DataLoader[Any], Any, Epoch], None]] = []
 
     def install(self) -> None:
-        self.wrap(*torch_compat.LOADER_NEXT.locate(), self._begin, self._fetched)
+        self.wrap(*torch_compat.LOADER_NEXT.locate(), self._begin, self.fetched)
         # Starting the workers is part of the wait for data.
         self.wrap(DataLoader, "__iter__", self._begin, self._started)
 
     def reset(self) -> None:
-        self._busy = False
+        self.busy = False
 
     def doubt_layout(self) -> None:
         """A model takes its sequences first, so only a loader's batch size can tell the samples."""
@@ -128,19 +128,19 @@ class FetchProbe(Probe):
 
     def _begin(self, source: Any) -> _Token | None:
         outer = self.log.phase
-        if self._busy or outer == BACKWARD:
+        if self.busy or outer == BACKWARD:
             return None
         line = calling_line(3)
         if outer == OTHER and not self.recorder.in_update:
             self.recorder.boundary(DATA, line, Kind.FETCH, id(source))
         else:
             self.log.switch(DATA, line)
-        self._busy = True
+        self.busy = True
         return source, outer, line
 
     def _started(self, token: _Token, iterator: Any, error: BaseException | None) -> None:
         loader, outer, line = token
-        self._busy = False
+        self.busy = False
         if error is None:
             epoch = self._remember(iterator, self._known(_describe(loader, line)))
             if loader.collate_fn is not default_collate:
@@ -151,7 +151,7 @@ class FetchProbe(Probe):
 
     def _remember(self, iterator: Any, loader: Loader) -> Epoch:
         key, epoch = id(iterator), Epoch(loader)
-        self._epochs[key] = epoch, weakref.ref(iterator, partial(self._epochs.pop, key))
+        self.epochs[key] = epoch, weakref.ref(iterator, partial(self.epochs.pop, key))
         self.log.add(Kind.MEASURES, ("data_ms", True))
         return epoch
 
@@ -167,17 +167,17 @@ class FetchProbe(Probe):
             self.recorder.rank.state.setdefault("loaders", []).append(loader.info)
         return loader
 
-    def _fetched(self, token: _Token, batch: Any, error: BaseException | None) -> None:
+    def fetched(self, token: _Token, batch: Any, error: BaseException | None) -> None:
         iterator, outer, line = token
-        self._busy = False
+        self.busy = False
         key = id(iterator)
-        known = self._epochs.get(key)
+        known = self.epochs.get(key)
         epoch = known[0] if known else self._remember(iterator, Loader({}))  # made before the profile
         if error is None:
             self.recorder.ran |= FETCHED
             for listener in self.on_batch:
                 listener(batch, epoch)
-            samples = _samples(batch, epoch)
+            samples = samples_in(batch, epoch)
             self.log.switch(outer, line, Kind.FETCHED, (key, epoch, samples))
         elif isinstance(error, StopIteration) and outer == OTHER:
             self.recorder.ran |= ENDED

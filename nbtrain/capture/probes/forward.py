@@ -82,8 +82,8 @@ class ForwardProbe(Probe):
         self.passes_in: int | None = FORWARD  # the phase in which calls are not looked at
         # Set by other probes: called with an outermost module that has parameters, and its arguments.
         self.on_begin: list[Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]] = []
-        self._may_train = False
-        self._stacks: dict[Line, Stack] = {}
+        self.may_train = False
+        self.stacks: dict[Line, Stack] = {}
 
     def install(self) -> None:
         self._is_tracing = self.optional(
@@ -97,7 +97,8 @@ class ForwardProbe(Probe):
             below = hook if isinstance(hook := vars(owner)[name], _CallHook) else None
             if below is not None:
                 self.passes_in = None  # the enclosing profile may be diving into modules
-            self.patch(owner, name, _CallHook(self, name, below))
+            self.hook = _CallHook(self, name, below)
+            self.patch(owner, name, self.hook)
 
     def begin(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Resume | None:
         outer = self.log.phase
@@ -128,9 +129,9 @@ class ForwardProbe(Probe):
         else:
             boundary = outer == OTHER and not recorder.in_update and self._may_begin_batch(ran, may_train)
             size = batch_length(args or kwargs) if key and (boundary or not ran & FETCHED) else None
-        self._may_train = may_train
+        self.may_train = may_train
         if may_train:
-            stack = self._stacks.get(line) or self._remember_stack(line)
+            stack = self.stacks.get(line) or self._remember_stack(line)
         else:
             stack = calling_stack() if boundary or not ran & FORWARDED else ()
         if boundary:
@@ -147,10 +148,10 @@ class ForwardProbe(Probe):
         """After training work; or with no loader, at any pass but those on the way to one loss."""
         if ran & (BACKPROPAGATED | UPDATED | ENDED):
             return True
-        return not (ran & FETCHED or (may_train and self._may_train and self.trains))
+        return not (ran & FETCHED or (may_train and self.may_train and self.trains))
 
     def _remember_stack(self, line: Line) -> Stack:
-        if len(self._stacks) >= _MAX_LINES:
-            self._stacks.clear()
-        stack = self._stacks[line] = calling_stack()
+        if len(self.stacks) >= _MAX_LINES:
+            self.stacks.clear()
+        stack = self.stacks[line] = calling_stack()
         return stack

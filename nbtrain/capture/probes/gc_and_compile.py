@@ -73,6 +73,7 @@ class PauseProbe(Probe):
         self._collector = _CollectorClock()
         self._seen_stops = 0
         self._last_compiled = next(reversed(torch_compat.compilations() or ()), None)
+        self._compilations: Any = ()
         self._counts_compiles = True
 
     def install(self) -> None:
@@ -97,7 +98,9 @@ class PauseProbe(Probe):
                 self._seen_stops = self._collector.stops[0]
                 if (ms := self._collector.take_ms()) and self.on:
                     self.log.add(Kind.COUNT, ("gc_ms", ms))
-            log = torch_compat.compilations()
+            log = self._compilations
+            if type(log) is not deque:  # until Dynamo has been imported
+                log = self._compilations = torch_compat.compilations()
             if log and log[-1] is not self._last_compiled and self.on:
                 self._book_compiles(list(log))
             elif log is None and self._counts_compiles:

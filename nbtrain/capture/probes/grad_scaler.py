@@ -48,6 +48,7 @@ class ScalerProbe(Probe):
             hold = self.recorder.reader.hold
             scale = self._gradients.scale = hold(factor.clone())
             is_scalar = isinstance(loss, Tensor) and loss.numel() == 1
+            self.log.steady = None
             self._backward.scaled(result, hold(loss.detach().clone()) if is_scalar else None, scale)
 
     def _before_unscale(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:

@@ -46,10 +46,10 @@ from nbtrain.devices.torch_compat import (
 )
 
 _INSIDE = (BACKWARD, DATA)  # a step in one of these phases is part of it
-_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 # A step gets a second reading of memory, so that the last one's peak ends with it, if it is long enough for
 # that to cost little. A loader that runs out ends the last step anyway, so with one the bar is higher.
-_SLOW_STEP_S, _SLOW_FETCHED_STEP_S = 0.002, 0.05
+_SLOW_STEP_S, SLOW_FETCHED_STEP_S = 0.002, 0.05
 
 
 @uncompiled
@@ -58,7 +58,7 @@ def _evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return closure(*args, **kwargs)
 
 
-class _Update:
+class Update:
     """One update, from the start of `step()` until its values have arrived."""
 
     measured = False
@@ -92,9 +92,10 @@ class UpdateProbe(Probe):
         self._gradients: GradientProbe = recorder.probes[GradientProbe]
         self._models = recorder.probes[ForwardProbe].models
         self.optimizers = Optimizers(recorder, self._models)
-        self._update: _Update | None = None
-        self._open: dict[object, Any] = {}  # what ends each block that is being observed
+        self.current: Update | None = None
+        self.open_blocks: dict[object, Any] = {}  # what ends each block that is being observed
         self._hook: Any = None  # on the optimizer, until it has taken the stand-in for its closure
+        self.after_update: Callable[[Update], None] | None = None  # for `steady`, once its phase has ended
         self._any_zeroed = False  # gradients were thrown away since the last update
         self._closure_call = self.observed(_evaluate, self._before_closure, self._after_closure)
         # Set by other probes: called with each optimizer and its index, just before and after it steps.
@@ -109,8 +110,8 @@ class UpdateProbe(Probe):
         self._watch_backward(True)
 
     def reset(self) -> None:
-        self._update, self.recorder.in_update = None, False
-        self._open.clear()
+        self.current, self.recorder.in_update = None, False
+        self.open_blocks.clear()
 
     def enter(self) -> tuple[int, Line] | None:
         """Begin optimizer work that is not an update."""
@@ -125,9 +126,9 @@ class UpdateProbe(Probe):
         self.measure(optimizer, update)
         self.end(update)
 
-    def open(self, optimizer: Any) -> _Update:
+    def open(self, optimizer: Any) -> Update:
         """Begin the step of an optimizer that is not torch's. `close` ends it."""
-        update = self._update = self.begin(optimizer)
+        update = self.current = self.begin(optimizer)
         self.recorder.in_update = True
         for listener in self.on_begin:
             listener(optimizer, update.tracked.index)
@@ -145,20 +146,20 @@ class UpdateProbe(Probe):
                 self.recorder.interrupted()
                 raise
 
-        return uncompiled(__enter__)
+        return functools.update_wrapper(uncompiled(__enter__), enter, (), ())
 
     def _exiting(self, exit: Callable[..., Any]) -> Callable[..., Any]:
         def __exit__(block: Any, kind: Any, raised: BaseException | None, traceback: Any) -> Any:
             try:
                 result = exit(block, kind, raised, traceback)
-                if not is_dynamo_compiling() and block in self._open:
-                    self._exit_block(self._open.pop(block), raised)
+                if not is_dynamo_compiling() and block in self.open_blocks:
+                    self.end_block(self.open_blocks.pop(block), raised)
                 return result
             except KeyboardInterrupt:
                 self.recorder.interrupted()
                 raise
 
-        return uncompiled(__exit__)
+        return functools.update_wrapper(uncompiled(__exit__), exit, (), ())
 
     @opaque
     def _enter_block(self, block: Any, frame: Any) -> None:
@@ -171,18 +172,18 @@ class UpdateProbe(Probe):
             return
         outer = self.log.phase
         try:
-            while (code := frame.f_code) is not _STEP_WRAPPER and code.co_name == "__enter__":
+            while (code := frame.f_code) is not STEP_WRAPPER and code.co_name == "__enter__":
                 frame = frame.f_back  # an enclosing profile's
-            if code is _STEP_WRAPPER:
+            if code is STEP_WRAPPER:
                 if outer not in _INSIDE and (update := self._before_step(frame.f_locals)):
-                    self._open[block] = update
+                    self.open_blocks[block] = update
             elif code.co_name == "zero_grad" and (resume := self._before_zero_grad(frame)):
-                self._open[block] = resume
+                self.open_blocks[block] = resume
         except Exception as error:
             self.recover(error, outer)
 
     @opaque
-    def _exit_block(self, token: Any, raised: BaseException | None) -> None:
+    def end_block(self, token: Any, raised: BaseException | None) -> None:
         try:
             if raised is not None:
                 self.recorder.blame(raised)
@@ -208,7 +209,7 @@ class UpdateProbe(Probe):
             parameters = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
             if (first := next((p for p in parameters if p.requires_grad), None)) is not None:
                 log.add(Kind.ZEROED, id(first))
-                self._any_zeroed = True
+                self._any_zeroed, log.steady = True, None
         if log.phase != OTHER or not set_to_none:
             return self.enter()
         # Dropping the gradients launches nothing, so it needs no marks on the device.
@@ -216,31 +217,31 @@ class UpdateProbe(Probe):
         log.switch(OPTIMIZER, line, mark=SHARED)
         return OTHER, line, Kind.SWITCH, None, False, HOST_ONLY
 
-    def _before_step(self, variables: Mapping[str, Any]) -> _Update | None:
+    def _before_step(self, variables: Mapping[str, Any]) -> Update | None:
         args, kwargs = variables["args"], variables["kwargs"]
         has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
         # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
         update = None
-        if self._update is None:
-            update = self._update = self.begin(args[0], has_closure)
+        if self.current is None:
+            update = self.current = self.begin(args[0], has_closure)
             self.recorder.in_update = True
             for listener in self.on_begin:
                 listener(args[0], update.tracked.index)
             if not has_closure:
                 self.measure(args[0], update)
-        if has_closure and not self._update.watches_closure:
+        if has_closure and not self.current.watches_closure:
             if variables["func"].__module__.startswith("torch.optim."):
-                self._watch_closure(args[0], self._update)
+                self._watch_closure(args[0], self.current)
             else:
                 self._watch_backward(True)
         return update
 
-    def _watch_closure(self, optimizer: Optimizer, update: _Update) -> None:
+    def _watch_closure(self, optimizer: Optimizer, update: Update) -> None:
         """Only torch's own optimizers get a stand-in for their closure: they do nothing but call it."""
 
         @uncompiled
         def replace(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if update is not self._update:
+            if update is not self.current:
                 return None
             if "closure" in kwargs:
                 return args, {**kwargs, "closure": functools.partial(self._closure_call, kwargs["closure"])}
@@ -255,15 +256,15 @@ class UpdateProbe(Probe):
             self._hook.remove()
             self._hook = None
 
-    def _before_closure(self, *args: Any, **kwargs: Any) -> tuple[_Update, int] | None:
-        update = self._update
+    def _before_closure(self, *args: Any, **kwargs: Any) -> tuple[Update, int] | None:
+        update = self.current
         self._unhook()
         if update is None:
             return None
         self._backward.muted = update.evaluations > 0
         return update, self.log.enter(OTHER, update.line)[0]
 
-    def _after_closure(self, token: tuple[_Update, int], result: Any, error: BaseException | None) -> None:
+    def _after_closure(self, token: tuple[Update, int], result: Any, error: BaseException | None) -> None:
         update, outer = token
         self._backward.muted = False
         update.evaluations += 1
@@ -277,7 +278,7 @@ class UpdateProbe(Probe):
         self._backward.on_end = [*others, self._after_backward] if watch else others
 
     def _after_backward(self) -> None:
-        update = self._update
+        update = self.current
         if update is None:
             if self.recorder.updates:
                 self._watch_backward(False)
@@ -289,9 +290,9 @@ class UpdateProbe(Probe):
                 self.measure(optimizer, update)
             self._backward.muted = True
 
-    def close(self, update: _Update, error: BaseException | None) -> None:
+    def close(self, update: Update, error: BaseException | None) -> None:
         optimizer = update.tracked.optimizer()
-        self._update, self.recorder.in_update, self._backward.muted = None, False, False
+        self.current, self.recorder.in_update, self._backward.muted = None, False, False
         if self._hook is not None:
             self._unhook()
         if error is not None or optimizer is None:
@@ -304,8 +305,10 @@ class UpdateProbe(Probe):
             listener(optimizer, update.tracked.index)
         self.end(update)
         self.failures = 0
+        if self.after_update is not None:
+            self.after_update(update)
 
-    def begin(self, optimizer: Optimizer, waits: Any = False) -> _Update:
+    def begin(self, optimizer: Optimizer, waits: Any = False) -> Update:
         """With `waits`, the gradients are not there yet."""
         log, recorder = self.log, self.recorder
         line, outer, stack = calling_line(4), log.phase, None
@@ -323,9 +326,9 @@ class UpdateProbe(Probe):
         else:
             log.switch(phase, line, Kind.UPDATE, (tracked.index, tracked.stage, stack))
         recorder.ran |= UPDATED
-        return _Update(tracked, outer, line)
+        return Update(tracked, outer, line)
 
-    def measure(self, optimizer: Optimizer, update: _Update) -> None:
+    def measure(self, optimizer: Optimizer, update: Update) -> None:
         """Read the rates and gradients that the update is about to use."""
         log, recorder, gradients = self.log, self.recorder, self._gradients
         update.measured = True
@@ -362,14 +365,14 @@ class UpdateProbe(Probe):
     def _snapshot(self, value: Any) -> Any:
         return self.recorder.reader.hold(value.detach().clone()) if isinstance(value, Tensor) else value
 
-    def end(self, update: _Update) -> None:
+    def end(self, update: Update) -> None:
         log, recorder, kind = self.log, self.recorder, Kind.UPDATED
         data = update.tracked.index, update.norm, update.rates, update.skipped, update.parameters
         if update.waits:
             self._log_later(update)
             kind = Kind.SWITCH
         if recorder.tracker.watch is not None and clock.now() - recorder.boundary_time > (
-            _SLOW_FETCHED_STEP_S if recorder.ran & FETCHED else _SLOW_STEP_S
+            SLOW_FETCHED_STEP_S if recorder.ran & FETCHED else _SLOW_STEP_S
         ):
             log.switch(OVERHEAD, NOWHERE, kind, data)
             recorder.tracker.read_memory()
@@ -378,7 +381,7 @@ class UpdateProbe(Probe):
         else:
             log.switch(update.outer, update.line, kind, data)
 
-    def _log_later(self, update: _Update) -> None:
+    def _log_later(self, update: Update) -> None:
         gradients = update.gradients
         pending: list[Any] = [part for part in (*update.rates, update.found_inf) if hasattr(part, "values")]
         if gradients is not None:

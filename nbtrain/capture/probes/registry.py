@@ -35,6 +35,7 @@ from nbtrain.capture.probes.learning.nan_origin import NanOriginCheck
 from nbtrain.capture.probes.learning.unoptimized import UpdateCheck
 from nbtrain.capture.probes.optimizer import UpdateProbe
 from nbtrain.capture.probes.progress import ProgressProbe
+from nbtrain.capture.probes.steady import SteadyProbe
 from nbtrain.capture.probes.tokens import TokenProbe
 from nbtrain.capture.probes.trackers import TrackerProbe
 from nbtrain.capture.probes.watch import PrintProbe, WatchProbe
@@ -51,6 +52,7 @@ PROBES: list[type[Probe]] = [
     BackwardProbe,
     GradientProbe,
     UpdateProbe,
+    SteadyProbe,
     ScalerProbe,
     CopyProbe,
     CustomOptimizerProbe,

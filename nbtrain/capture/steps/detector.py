@@ -34,6 +34,7 @@ _RULE_NAMES = {
 }
 # An open step with more logged values than this writes them at once, so that a kill does not lose them.
 MAX_OPEN_LOGS = 1000
+_MAX_OPEN_SPANS = 1000
 
 
 def _rule_of(segment: Segment) -> int:
@@ -82,8 +83,8 @@ class StepDetector:
         self._keep_up()
 
     def _keep_up(self) -> None:
-        if self.segmenter.spans and not self.rows.write_spans(self.segmenter.spans):
-            self.segmenter.spans = None
+        if self.segmenter.spans and len(self.segmenter.spans) > _MAX_OPEN_SPANS:
+            self._write_spans()
         self._provisional.sum_up()
         for held in (self._current, self._ahead, self._loose, self.segmenter.segment):
             rare = held and held.totals.rare
@@ -92,6 +93,14 @@ class StepDetector:
                 later = self._current not in (None, held) and (held.train_mode or held is self._ahead)
                 logs, rare.logs = rare.logs, []
                 self.rows.write_logs(logs, self.rows.next_step + later)
+
+    def write_totals(self) -> None:
+        self._write_spans()
+        self.rows.write_totals()
+
+    def _write_spans(self) -> None:
+        if self.segmenter.spans and not self.rows.write_spans(self.segmenter.spans):
+            self.segmenter.spans = None
 
     def fork(self) -> StepDetector:
         """A copy with tables of its own, which can read on and finish without disturbing this one."""
