@@ -22,6 +22,7 @@ from benchmarks.harness import Result, interleaved, seconds_per_call
 QUIET = {"live": False, "report": False}
 CALLS = 20_000
 STEPS = 300
+ROUNDS = 31
 
 IMPORTS = """
 import time
@@ -154,7 +155,7 @@ def _steps(layers: int, targets: tuple[float, float]) -> list[Result]:
 
     with _traceml(layers) as traced:
         sides = (epoch, lambda: profiled(grad_norms=False, memory=False), profiled, traced)
-        plain, phases, defaults, traceml = interleaved(*sides, rounds=31)
+        plain, phases, defaults, traceml = interleaved(*sides, rounds=ROUNDS)
     step = "a step" if layers == 2 else f"a step of {layers} layers"
     return [
         _ratio(f"Added to {step}, phases only / TraceML", phases - plain, traceml - plain, targets[0]),

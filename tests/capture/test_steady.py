@@ -26,7 +26,7 @@ SURPRISES = [
     "validate",
     "rate",
     "zero",
-    "criterion",
+    "module",
 ]
 
 
