@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from nbtrain.capture.recorder import Recorder
+    from nbtrain.capture.region_stats import RegionStats
 
 
 class Regions(Protocol):
@@ -30,13 +31,16 @@ recorders: tuple[Recorder, ...] = ()
 worker: Worker | None = None
 # The recorders' and the worker's, in one tuple so that `region` has one thing to look at.
 regions: tuple[Regions, ...] = ()
+# Where those are just one, which no deep dive listens to, `region` may write to it directly.
+only_regions: RegionStats | None = None
 _lock = threading.RLock()
 
 
 def _set(now: tuple[Recorder, ...], in_worker: Worker | None) -> None:
-    global recorders, worker, regions
+    global recorders, worker, regions, only_regions
     recorders, worker = now, in_worker
     regions = (*(recorder.regions for recorder in now), *(() if in_worker is None else (in_worker,)))
+    only_regions = now[0].regions if len(now) == len(regions) == 1 and not now[0].options.ops else None
 
 
 def add(recorder: Recorder) -> None:

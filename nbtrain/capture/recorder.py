@@ -31,9 +31,9 @@ FETCHED, FORWARDED, BACKPROPAGATED, UPDATED, ENDED, MEMORY_READ = 1, 2, 4, 8, 16
 _TICK_S = 0.1
 _TOTALS_S = 1.0
 _PATIENCE_S = 1.0  # how long a tick waits for a boundary
-# Events are read some hundreds at a time, while the detector's code is in the CPU's caches. Many more would
+# Events are read about a hundred steps at a time, while the detector's code is in the CPU's caches. Many more would
 # set off the garbage collector.
-BATCH = 600
+BATCH = 1200
 
 
 @dataclass(frozen=True)
@@ -291,7 +291,7 @@ class Recorder:
 
     def _schedule_tick(self) -> None:
         self.next_tick = clock.now() + _TICK_S
-        self.regions.overdue = self.next_tick + _PATIENCE_S
+        self.regions.expect_tick(self.next_tick + _PATIENCE_S)
 
     def _publish(self, now: float) -> None:
         state = self.rank.state

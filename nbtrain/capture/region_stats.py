@@ -20,7 +20,7 @@ from nbtrain.devices.torch_compat import uncompiled, without_dynamo
 from nbtrain.record.model import RankRecord
 
 _MAX_REGIONS = 1000
-_MAX_FRESH = 256  # times that a region holds before they are folded
+MAX_FRESH = 1024  # times that a region holds before they are folded
 _OVERFLOW = "(other regions)"
 
 
@@ -62,12 +62,13 @@ class RegionStats:
     def __init__(
         self, rank: RankRecord, log: EventLog, tracker: DeviceTracker, idle: Callable[[], None]
     ) -> None:
-        self._rank, self._log, self._tracker, self._idle = rank, log, tracker, idle
+        self._rank, self.log, self._tracker, self._idle = rank, log, tracker, idle
         self.started = 0.0
-        self.overdue = math.inf  # after this time, the end of a region calls `idle`
+        self._overdue = math.inf
+        self.plain_until = -math.inf  # the same, once no more calls are kept for traces
         self._root = Node("")
         self._nodes: list[Node] = []
-        self._own: list[_Open] = [(None, self._root, 0.0, None)]
+        self.stack: list[_Open] = [(None, self._root, 0.0, None)]
         self._foreign = threading.local()
         self._lock = threading.RLock()
         self._unread: deque[tuple[Node, Marks, Any, Any]] = deque()
@@ -76,42 +77,31 @@ class RegionStats:
     @property
     def path(self) -> str:
         """The region that the training thread is in."""
-        return self._own[-1][1].path
+        return self.stack[-1][1].path
 
-    # `enter` and `exit` take the plainest case themselves. It calls no Python, so Dynamo may stay on.
+    def expect_tick(self, by: float) -> None:
+        """After this time, the end of a region calls `idle`."""
+        self._overdue = by
+        self.plain_until = -math.inf if self._spans_left else by
 
     @uncompiled
     def enter(self, owner: object, name: str, memory: bool) -> None:
-        log, stack = self._log, self._own
-        if log.thread == get_ident() and not memory and log.mark is None:
-            children = stack[-1][1].children
-            if name in children:
-                stack.append((owner, children[name], clock.now(), None))
-                return
         without_dynamo(self._enter, owner, name, memory)
 
     @uncompiled
     def exit(self, owner: object) -> None:
-        now = clock.now()
-        opener, node, began, extras = self._own[-1]
-        if opener is owner and extras is None and now < self.overdue and not self._spans_left:
-            fresh = node.host.fresh
-            if len(fresh) < _MAX_FRESH and self._log.thread == get_ident():
-                del self._own[-1]
-                fresh.append((now - began) * 1e3)
-                return
         without_dynamo(self._exit, owner)
 
     def _stack(self, own: bool) -> list[_Open]:
-        return self._own if own else vars(self._foreign).setdefault("stack", [(None, self._root, 0.0, None)])
+        return self.stack if own else vars(self._foreign).setdefault("stack", [(None, self._root, 0.0, None)])
 
     def _mark(self, own: bool) -> _Mark:
-        mark = self._log.mark() if own and self._log.mark is not None else None
+        mark = self.log.mark() if own and self.log.mark is not None else None
         marks = self._tracker.marks
         return None if mark is None or mark is DROPPED or marks is None else (marks, mark)
 
     def _enter(self, owner: object, name: str, memory: bool) -> None:
-        own = self._log.thread == get_ident()
+        own = self.log.thread == get_ident()
         stack = self._stack(own)
         node = stack[-1][1].children.get(name)
         if node is None:
@@ -120,11 +110,11 @@ class RegionStats:
                 self._tracker.follow_cuda()
         watch = self._tracker.watch_part() if memory and own else None
         start = self._mark(own)
-        plain = watch is None and (self._log.mark is None or not own)
+        plain = watch is None and (self.log.mark is None or not own)
         stack.append((owner, node, clock.now(), None if plain else (start, watch)))
 
     def _exit(self, owner: object) -> None:
-        own = self._log.thread == get_ident()
+        own = self.log.thread == get_ident()
         end = self._mark(own)
         now = clock.now()
         stack = self._stack(own)
@@ -138,7 +128,7 @@ class RegionStats:
         ms = (now - began) * 1e3
         with self._lock:
             node.host.fresh.append(ms)
-            if len(node.host.fresh) > _MAX_FRESH:
+            if len(node.host.fresh) > MAX_FRESH:
                 node.host.fold()
         if start is not None and end is not None and start[0] is end[0]:
             self._unread.append((node, *start, end[1]))
@@ -150,12 +140,12 @@ class RegionStats:
             node.peak = peak if math.isnan(node.peak) else max(node.peak, peak)
         if self._spans_left:
             self._keep_span(node, began, ms, own)
-        if own and len(self._unread) % _MAX_FRESH == _MAX_FRESH - 1:
+        if own and len(self._unread) % MAX_FRESH == MAX_FRESH - 1:
             try:
                 self.collect()
             except Exception as error:
                 self._tracker.lose(error)
-        if own and now > self.overdue:
+        if own and now > self._overdue:
             self._idle()
 
     def add(self, path: tuple[str, ...], times_ms: list[float]) -> None:
@@ -182,8 +172,8 @@ class RegionStats:
 
     def close(self) -> None:
         """Give up the regions that are still open."""
-        while len(self._own) > 1:
-            if (extras := self._own.pop()[3]) is not None and extras[1] is not None:
+        while len(self.stack) > 1:
+            if (extras := self.stack.pop()[3]) is not None and extras[1] is not None:
                 extras[1].close()
 
     def write(self) -> None:
@@ -220,4 +210,5 @@ class RegionStats:
         thread = "" if own else threading.current_thread().name
         with self._lock:
             self._spans_left = max(self._spans_left - 1, 0)
+            self.expect_tick(self._overdue)
             self._rank["spans"].append((node.path, "region", thread, began - self.started, ms, None))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture import active
+from nbtrain.capture.region_stats import MAX_FRESH
+from nbtrain.devices import clock
 from nbtrain.devices.torch_compat import uncompiled
 from nbtrain.errors import ArgumentTypeError
 
@@ -35,17 +38,36 @@ class region:
         self._name = name
         self._memory = memory
 
+    # These two take the plainest case themselves. It calls no Python, so Dynamo may stay on.
+
     @uncompiled
     def __enter__(self) -> None:
-        if not is_dynamo_compiling():
-            for regions in active.regions:
-                regions.enter(self, self._name, self._memory)
+        if is_dynamo_compiling():
+            return
+        stats = active.only_regions
+        if stats is not None and stats.log.thread == get_ident() and not (self._memory or stats.log.mark):
+            stack = stats.stack
+            if (node := stack[-1][1].children.get(self._name)) is not None:
+                stack.append((self, node, clock.now(), None))
+                return
+        for regions in active.regions:
+            regions.enter(self, self._name, self._memory)
 
     @uncompiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if not is_dynamo_compiling():
-            for regions in active.regions:
-                regions.exit(self)
+        if is_dynamo_compiling():
+            return
+        stats = active.only_regions
+        if stats is not None and stats.log.thread == get_ident():
+            now = clock.now()
+            opener, node, began, extras = stats.stack[-1]
+            fresh = node.host.fresh
+            if opener is self and extras is None and now < stats.plain_until and len(fresh) < MAX_FRESH:
+                stats.stack.pop()
+                fresh.append((now - began) * 1e3)
+                return
+        for regions in active.regions:
+            regions.exit(self)
 
     def __call__(self, fn: F) -> F:
         name, memory = self._name, self._memory

@@ -16,7 +16,7 @@ from nbtrain.capture.probes.models import Model
 from nbtrain.capture.recorder import Recorder
 from nbtrain.devices.torch_compat import uncompiled, without_dynamo
 
-_CALLS = 8
+_FIRST_CALLS, _LATER_CALLS = 8, 4  # after a model's first call, and then once a second
 
 
 class AutocastProbe(Probe):
@@ -31,14 +31,14 @@ class AutocastProbe(Probe):
         self._unknown: Model | None = None  # the one that is running, if it has not been seen under autocast
 
     def install(self) -> None:
-        self._forward.models.on_meet.append(self._watch)
-        self.recorder.on_tick.append(self._watch)
+        self._forward.models.on_meet.append(lambda module: self._watch(_FIRST_CALLS))
+        self.recorder.on_totals.append(lambda: self._watch(_LATER_CALLS))
         with patching:
             self.patch(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__))
 
-    def _watch(self, *_: Any) -> None:
+    def _watch(self, calls: int) -> None:
         """Look at the next few calls only: a listener in every step would cost more than this is worth."""
-        self._calls_left = _CALLS
+        self._calls_left = max(self._calls_left, calls)
         if self._begin not in self._forward.on_begin:
             self._forward.on_begin = [*self._forward.on_begin, self._begin]
 
