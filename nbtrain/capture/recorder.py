@@ -31,8 +31,8 @@ FETCHED, FORWARDED, BACKPROPAGATED, UPDATED, ENDED, MEMORY_READ = 1, 2, 4, 8, 16
 _TICK_S = 0.1
 _TOTALS_S = 1.0
 _PATIENCE_S = 1.0  # how long a tick waits for a boundary
-# Events are read about a hundred steps at a time, while the detector's code is in the CPU's caches. Many more would
-# set off the garbage collector.
+# Events are read about a hundred steps at a time, while the detector's code is in the CPU's caches. Many
+# more would set off the garbage collector.
 BATCH = 1200
 
 
