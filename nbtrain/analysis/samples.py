@@ -109,6 +109,8 @@ def _training_times(window: Window, summary: Summary) -> Floats:
     chosen = (window.steady if window.steady_count else np.isfinite(window.train_ms)) & (times > 0)
     if not chosen.any():
         return np.array([summary.step_ms])
+    # The last step ends with its update and lacks what the loop does after that, which is no sign of noise.
+    times[-1] = np.fmax(times[-1], window.usual(times)[-1])
     if len(window.stages) > 1:
         usual = window.usual(times)
         usual = np.where(usual > 0, usual, times)

@@ -47,6 +47,15 @@ def test_the_tolerance_decides_what_is_a_difference():
     assert nbtrain.compare(a, b, tolerance=0.1).verdict == "same"
 
 
+def test_a_last_step_that_is_cut_short_does_not_hide_a_difference():
+    a, b = (
+        run(steps=30, warmup=0, phases={**QUICK, "other": 0.1 + ms * (STEP[:30] < 29)}) for ms in (5, 5.6)
+    )
+    result = nbtrain.compare(a, b)
+    assert result.verdict == "slower"
+    assert result.interval[1] < 1.1 * result.interval[0]
+
+
 def test_warmup_does_not_count_but_says_when_it_has_paid_off():
     assert nbtrain.compare(run(), run(warmup=5, seed=1)).verdict == "same"
     compiled = run("compiled", noise=0, warmup=0, phases={"backward": 5 + 9000.0 * (STEP == 0)})
