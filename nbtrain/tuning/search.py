@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtrain.errors import NbtrainError
+from nbtrain.record.secrets import redact_text
 from nbtrain.tuning.measurements import Choice, Measurement, Numerics, Request, RunTrial
 from nbtrain.tuning.numerics import Judge
 from nbtrain.tuning.settings.base import Setting
@@ -115,6 +116,7 @@ class Search:
         self._changed()
         request = replace(self._request, choice=choice, timeout=timeout if math.isfinite(timeout) else None)
         result = self._run_trial(replace(request, **changes))
+        result.error, result.details = result.error and redact_text(result.error), redact_text(result.details)
         if changes.get("perturbed"):
             return result
         self._costs_s[key_of(choice)] = self._now() - began

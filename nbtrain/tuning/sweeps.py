@@ -20,6 +20,7 @@ from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.jobs.execution import Conclusion
 from nbtrain.jobs.launch import count_of, crowded_cards, seconds
 from nbtrain.jobs.tasks import Answer, Task
+from nbtrain.record.secrets import redact_text
 from nbtrain.session.benchmark import bench
 from nbtrain.tuning.processes import choose_device, run_alone, status_of
 from nbtrain.units import format_count, format_ms
@@ -153,7 +154,7 @@ def sweep(
             conclusion = run_alone(_Measurement(make_step, choice, steps, asked), place, timeout)
             trials.append(replace(_trial(choice, conclusion), samples=size))
             details = conclusion.failure.details if conclusion.failure else ""
-            logs.append(conclusion.logs[0] + details)
+            logs.append(redact_text(conclusion.logs[0] + details))
     finally:
         progress.end(trials)
     return Sweep(trials, logs)
@@ -208,7 +209,8 @@ def _trial(choice: Choice, conclusion: Conclusion) -> Trial:
     if answer is not None:
         return Trial(choice, "ok", **answer.value)
     assert failure is not None
-    return Trial(choice, *status_of(failure))
+    status, error = status_of(failure)
+    return Trial(choice, status, redact_text(error))
 
 
 def _with_break_even(trials: Sequence[Trial]) -> list[Trial]:

@@ -224,6 +224,7 @@ def test_an_interrupt_gives_what_is_known():
     ("changes", "message"),
     [
         ({"status": "failed", "error": "KeyError: 'x'", "survey": None}, "fails as written.*KeyError: 'x'"),
+        ({"status": "failed", "error": "hf_" + "Ab1" * 12, "survey": None}, "in a trial: <redacted>"),
         ({"status": "out of memory"}, 'goal="memory"'),
         ({"steps": 0}, "no optimizer step was seen"),
         ({"steps": 4, "timing": None}, "makes 4 optimizer steps, too few to time; let it make at least 6"),

@@ -45,6 +45,18 @@ def test_every_combination_is_measured_in_a_process_of_its_own(capsys):
     assert "Measuring 4 of 4: batch_size=25, slow=True" in capsys.readouterr().err
 
 
+def test_a_token_in_a_choice_or_in_its_error_is_not_shown():
+    token = "hf_" + "Ab1" * 12
+
+    def make_step(key):
+        raise ValueError(f"{key} was refused")
+
+    result = sweep(make_step, {"key": [token]})
+
+    assert result.table.error[0] == "ValueError: <redacted> was refused"
+    assert token[:12] not in repr(result) + result._repr_html_() + result.logs[0]
+
+
 def test_a_choice_that_fails_is_a_row():
     def make_step(how):
         return {

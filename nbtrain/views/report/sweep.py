@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtrain.analysis.intervals import speed_ratio
+from nbtrain.record.secrets import redact_text
 from nbtrain.units import MISSING, format_bytes, format_count, format_ms
 from nbtrain.views.palette import LIGHT
 from nbtrain.views.report.blocks import (
@@ -83,7 +84,7 @@ def ties(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _value(value: Any) -> str:
-    text = " ".join(str(getattr(value, "__name__", value)).split())
+    text = " ".join(redact_text(str(getattr(value, "__name__", value))).split())
     return text if len(text) <= MAX_VALUE_CHARACTERS else f"{text[: MAX_VALUE_CHARACTERS - 1]}…"
 
 

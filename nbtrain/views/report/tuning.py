@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from nbtrain.record.secrets import redact_text
 from nbtrain.units import MISSING, format_bytes, format_count, format_ms
 from nbtrain.views.palette import LIGHT
 from nbtrain.views.report.blocks import (
@@ -213,7 +214,7 @@ def _verdict(outcome: Outcome) -> list[Block]:
     tone: Tone = "good" if outcome.best or outcome.fits_as_written else "info"
     if outcome.fits_as_written is False and not outcome.best:
         tone = "critical"
-    callout = Callout(tone, "", headline(outcome), " ".join(advice), quoted=outcome.code)
+    callout = Callout(tone, "", headline(outcome), " ".join(advice), quoted=redact_text(outcome.code))
     return [callout, *map(Prose, _asides(outcome))]
 
 
