@@ -61,6 +61,13 @@ def test_samples_are_missing_where_the_sequences_may_come_first(batches):
     assert run.steps.tokens.tolist() == [700] * 3
 
 
+def test_the_features_of_one_observation_are_no_samples():
+    with quiet() as run:
+        fit(nn.Linear(4, 2), [torch.ones(4)] * 3 + [torch.ones(5, 4)])
+    assert run.steps.samples.isna().tolist() == [True, True, True, False]
+    assert run.steps.samples[3] == 5
+
+
 def test_a_short_last_batch_is_not_taken_for_sequence_first():
     with quiet() as run:
         fit(Language(), DataLoader(list(ids(47, 20)), 20, collate_fn=torch.stack))

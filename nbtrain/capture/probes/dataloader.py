@@ -41,6 +41,13 @@ def batch_length(batch: Any) -> int | None:
     return None if tensor is None else tensor.size(0)
 
 
+def input_length(inputs: Any) -> int | None:
+    """As `batch_length`, but 0 for a vector of floats, which may be the features of one observation."""
+    if (tensor := _first_tensor(inputs)) is None:
+        return None
+    return 0 if tensor.ndim == 1 and tensor.is_floating_point() else tensor.size(0)
+
+
 def loader_length(loader: DataLoader[Any]) -> int | None:
     """Only torch's and Accelerate's samplers are asked: another's `__len__` may draw random numbers."""
     # Not len(loader): on an iterable dataset that call arms a warning inside the loader.

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture.events import FORWARD, OPTIMIZER, OTHER, OVERHEAD, Kind
 from nbtrain.capture.probes.base import Probe, Resume, patching
-from nbtrain.capture.probes.dataloader import batch_length
+from nbtrain.capture.probes.dataloader import input_length
 from nbtrain.capture.probes.models import Models
 from nbtrain.capture.recorder import BACKPROPAGATED, ENDED, FETCHED, FORWARDED, UPDATED, Recorder
 from nbtrain.capture.source_lines import Line, Stack, calling_line, calling_stack
@@ -128,7 +128,7 @@ class ForwardProbe(Probe):
                     self.first_node = self._next_node()
         else:
             boundary = outer == OTHER and not recorder.in_update and self._may_begin_batch(ran, may_train)
-            size = batch_length(args or kwargs) if key and (boundary or not ran & FETCHED) else None
+            size = input_length(args or kwargs) if key and (boundary or not ran & FETCHED) else None
         self.may_train = may_train
         if may_train:
             stack = self.stacks.get(line) or self._remember_stack(line)

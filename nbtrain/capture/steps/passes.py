@@ -44,7 +44,7 @@ def judge(
         # Passes that start at another module than training does, such as a VAE's decoder, may be sampling.
         same_model = step is None or step.inference or step.module in (0, segment.module)
         judged = (segment.eval_mode and same_model) or (rare is not None and bool(rare.logs))
-        validates = judged and (call is None or call.in_loop) and segment.totals.inputs != 1
+        validates = judged and (call is None or call.in_loop) and segment.totals.inputs not in (0, 1)
     part = "eval" if validates else "other"
     place = call.place(part, "passes") if call else Place(part, "passes")
     if named:

@@ -107,7 +107,8 @@ class StepRows:
             step.gaps = []  # The line that waits for the device is not the one that kept it busy.
         self._places.book_step(step, number, instrumented=rare is not None and "instrumented" in rare.flags)
         rare, updates = step.rare or _NOTHING_RARE, step.updates
-        samples = (step.inputs if step.samples is None else step.samples) if self._counts_samples else None
+        samples = (step.inputs or None) if step.samples is None else step.samples
+        samples = samples if self._counts_samples else None
         if (
             len(updates) == 1
             and not (updates[0][0] or rare.logs or rare.logged)
