@@ -65,14 +65,24 @@ def test_json_keeps_its_own_escapes_and_a_block_of_text_its_spaces(load):
 
 
 def test_a_legacy_encoding_is_read_with_a_warning(load):
-    with pytest.warns(NbtrainWarning, match="line 1: not UTF-8"):
+    with pytest.warns(NbtrainWarning, match=r"train\.yaml: not UTF-8"):
         assert load(CLEAN.encode("cp1252")) == VALUES
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["é", "±°×", "══════", "Ã©", "学习 🚀"])
+@pytest.mark.parametrize("text", ["é", "½", "½ €", "±°×", "══════", "Ã©", "学习 🚀"])
 def test_short_or_odd_text_is_not_taken_for_another_encoding(load, text, encoding):
     assert load(f"encoding: cp1252\na: {text}".encode(encoding)) == {"encoding": "cp1252", "a": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_is_an_empty_config(load, encoding):
+    assert load("".encode(encoding)) == {}
+
+
+def test_endless_nesting_does_not_crash_the_parser(load):
+    with pytest.raises(NbtrainError, match=r"train\.yaml.*nest"):
+        load("a: " + "[" * 100_000)
 
 
 def test_bytes_that_are_no_text_are_refused(load):
@@ -119,17 +129,18 @@ def growing(first, later):
     [
         (CLEAN.replace("  betas", "\tbetas"), "line 4: .*tab"),
         (CLEAN.replace("  lr", "\tlr"), "line 3: .*tab"),
-        (CLEAN.replace("  lr", "\u00a0\u00a0lr"), "line 3: .*U\\+00A0"),
+        (CLEAN.replace("  lr", "\u00a0\u00a0lr"), r"line 4: .*line 3 is '\\xa0\\xa0lr"),
         (CLEAN.replace("0.99", "'${beta2}'"), r"line 4: optimizer.betas.1: .*'beta2' not found"),
         (CLEAN.replace("${epochs}", "epochs"), "line 6: steps: 'epochs' is not a number"),
         (CLEAN.replace("100}", "100"), "line 6: steps: a reference is not of the form"),
         (CLEAN.replace("epochs: ", "epochs:\u00a0"), r"line 6: .*line 5 is 'epochs:\\xa03'"),
+        (CLEAN.replace("name: ", "name:\u00a0"), r"line 2: .*line 1 is 'name:\\xa0caf"),
         ("data:\n  root:\u00a0/images", "line 2: U\\+00A0"),
         (f"```yaml\n{CLEAN}```", "line 1: .*line 1 is '```yaml'"),
         ('// settings\n{"a": 1, /* two\nlines */\n "b": "${c}"}', "line 4: b: "),
         ('{"a": 1,\n "b": "${c}"}', "line 2: b: "),
         (CLEAN + "epochs: 4", "line 7: epochs is already set on line 5"),
-        (CLEAN.replace("0.99]", "0.99"), "line 5: .*from line 4"),
+        (CLEAN.replace("0.99]", "0.99"), "line 5: .*line 4 is '  betas"),
         (CLEAN + "a: \x01", "line 7: .*control character"),
         (CLEAN + "a: *nowhere", "line 7: .*undefined alias"),
         (CLEAN + "a: !!python/name:os.getcwd", "line 7: .*constructor"),
@@ -141,13 +152,13 @@ def growing(first, later):
         ("a: ${divide:1,0}", "line 1: a: division by zero"),
         ("a: ${pow:9,${pow:9,9}}", "line 1: a: .*too large"),
         ("a: ${range:1000000000000}", "line 1: a: .*more than"),
-        ("a: &a [1, *a]", r"line 1: with \*a, the aliases expand"),
+        ("a: &a [1, *a]", "line 1: its aliases"),
         (
             growing("k0: &k0 [1, 1]", "k{now}: &k{now} [*k{before}, *k{before}]"),
-            r"line 1\d: .*aliases expand",
+            r"line 1\d: its aliases",
         ),
         (growing("k0: x", "k{now}: ${{k{before}}}${{k{before}}}"), r"line 1\d: k1\d: its references expand"),
-        ("a: " + "[" * 100_000, "line 1: .*nest"),
+        ("a: " + "[" * 60 + "]" * 60, "line 1: .*nest"),
     ],
     ids=lambda value: value[-24:],
 )

@@ -194,8 +194,11 @@ def test_a_whole_module_and_an_array_of_objects_need_trust(path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        (b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+            "version https://git-lfs.*Git LFS pointer",
+        ),
+        (b"\n<!DOCTYPE html><html>Sign in</html>", "DOCTYPE html.*web page"),
         (b"", "empty"),
         (b"lr: 0.1\n", "unknown format"),
         (pickle.dumps([1]), "holds one list"),

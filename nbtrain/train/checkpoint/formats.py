@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -17,13 +16,6 @@ from nbtrain.units import format_bytes
 
 # The pickled number with which torch.save began its files before they were zip archives.
 _LEGACY_TORCH = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-# What failed downloads leave in place of weights.
-_NOT_WEIGHTS = {
-    rb"\Z": "is empty, so its writing or download was cut short; copy or download it again",
-    rb"\W*version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
-    rb"(?i)\W*<(!doctype|html|\?xml)": "is a web page, not the weights; download the direct link",
-    rb"\x1f\x8b\x08": "is compressed with gzip; unpack it first",
-}
 
 
 class WeightsError(NbtrainError):
@@ -41,9 +33,6 @@ def read_file(path: Path, *, trust: bool, skip_settings: bool = False) -> Any:
     with path.open("rb") as file:
         head = file.read(256)
         file.seek(0)
-        for start, problem in _NOT_WEIGHTS.items():
-            if re.match(start, head):
-                raise WeightsError(f"{path} {problem}")
         try:
             return _read(path, file, head, trust, skip_settings)
         except unpickling.ForbiddenGlobalError as error:
@@ -88,10 +77,11 @@ def _read(path: Path, file: IO[bytes], head: bytes, trust: bool, skip_settings: 
             return torch.load(file, map_location="cpu", weights_only=False)
         return unpickling.load_torch(file, allowed)
     # Pickles of protocol 2 and later say so; older ones start with a mark, a dict or a class.
-    if head[:1] not in b"\x80(}c":
+    if not head.startswith((b"\x80", b"(", b"}", b"c")):
         raise WeightsError(
-            f"{path} starts with {head[:16]!r}, so it is damaged or in an unknown format; "
-            "pass a torch, safetensors, .npz or .pkl file"
+            f"{path} starts with {head[:40]!r}, so it is damaged or in an unknown format; pass an unpacked "
+            "torch, safetensors, .npz or .pkl file. A failed download leaves an empty file, a web page or a "
+            "Git LFS pointer (run `git lfs pull`)"
         )
     return pickle.load(file, encoding="latin1") if trust else unpickling.load_pickle(file, allowed)
 

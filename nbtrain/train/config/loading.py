@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbtrain.errors import ArgumentError, ArgumentTypeError, import_extra
+from nbtrain.train.config.errors import MAX_EXPANDED_VALUES, ConfigError, Key
 from nbtrain.train.config.resolvers import IMPORTING, omegaconf, register_resolvers
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
-
-    from nbtrain.train.config.yaml_file import Key
 
 _OBJECTS = {"allow_objects": True}
 
@@ -35,8 +34,7 @@ def load_config(
     api = omegaconf().OmegaConf
     import_extra("charset_normalizer", "config", "Reading a config")
     # Imported late, because it needs the packages of the "config" extra.
-    from nbtrain.train.config.yaml_file import read_yaml
-    from nbtrain.train.config.yaml_values import read_value
+    from nbtrain.train.config.yaml_file import read_value, read_yaml
 
     if not sources:
         raise ArgumentError("load_config got nothing to load; pass the path of a YAML file")
@@ -81,8 +79,6 @@ def _split(name: str) -> Key:
 
 
 def _error(places: Mapping[Key, str], key: Key, problem: str, source: str = "the config") -> Exception:
-    from nbtrain.train.config.yaml_file import ConfigError
-
     place = next((places[key[:end]] for end in range(len(key), 0, -1) if key[:end] in places), source)
     return ConfigError(f"{place}: {'.'.join(key)}: {problem}" if key else f"{place}: {problem}")
 
@@ -160,8 +156,6 @@ class _ExpansionLimit:
                 needs.append((*(key[: -len(dots)] if dots else ()), *_split(name)))
 
     def _cost(self, key: Key) -> int:
-        from nbtrain.train.config.yaml_file import MAX_EXPANDED_VALUES
-
         # A path may lead through another reference, which is then what it costs.
         while key and key not in self._nodes:
             key = key[:-1]
