@@ -16,7 +16,6 @@ def device_name(device: object) -> str | None:
     """`device` as "cpu", "mps", "cuda" for a GPU per rank, or "cuda:1" for that GPU; None stays."""
     if device is None:
         return None
-    forms = 'pass "cuda" for a GPU per rank, "cuda:0" to share one, "cpu" or "mps"'
     if isinstance(device, int) and not isinstance(device, bool):
         device = f"cuda:{device}"
     try:
@@ -24,7 +23,7 @@ def device_name(device: object) -> str | None:
     except RuntimeError:
         parsed = None
     if parsed is None or parsed.type not in ("cpu", "cuda", "mps"):
-        raise ArgumentError(f"device={device!r} is not a device for ranks; {forms}")
+        raise ArgumentError(f'device={device!r} is not a device; pass "cuda", "cuda:0", "cpu" or "mps"')
     return str(parsed) if parsed.type == "cuda" else parsed.type
 
 

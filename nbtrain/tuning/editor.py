@@ -190,6 +190,11 @@ class Editor:
         ]
         return min(found, key=lambda entry: entry[:3])[3] if found else None
 
+    def _find_batch_sampler(self, value: ast.expr) -> tuple[Source, ast.Call] | None:
+        made = self._assigned_value([value.id]) if isinstance(value, ast.Name) else value
+        every = ((source, call) for source in self._sources.values() for call in source.calls("BatchSampler"))
+        return next((found for found in every if found[1] is made), None)
+
     def can_find(self, origin: Origin) -> bool:
         return self._find(origin) is not None
 
@@ -202,6 +207,13 @@ class Editor:
             return
         source, call = found
         position = _LOADER_PARAMETERS.index(name) if name in _LOADER_PARAMETERS else len(call.args)
+        sampler = next((keyword.value for keyword in call.keywords if keyword.arg == "batch_sampler"), None)
+        if name == "batch_size" and sampler is not None:
+            # A DataLoader takes only one of the two. In a BatchSampler the size has the same position.
+            if (found := self._find_batch_sampler(sampler)) is None:
+                self.add_comment(f"Give the loader's batch_sampler a batch size of {value}.")
+                return
+            source, call = found
         key = position if position < len(call.args) else name
         self._arguments.setdefault((source.label, call), {})[key] = value
 

@@ -82,7 +82,8 @@ class MemorySearch(Search):
         if row.status == "ok":
             self._peaks[size] = 0 if math.isnan(row.peak_bytes) else int(row.peak_bytes)
         else:
-            self._peaks.pop(size, None)
+            # A larger size may have fitted for a few steps, before this one failed its longer trial.
+            self._peaks = {smaller: peak for smaller, peak in self._peaks.items() if smaller < size}
             self._too_large = min(self._too_large, size)
 
     def _find_largest(self, written: int) -> None:
@@ -174,7 +175,10 @@ class MemorySearch(Search):
     def conclude(self) -> None:
         outcome = self.outcome
         if self._peaks:
-            outcome.max_batch_size, outcome.batch_bound = max(self._peaks), "a larger one may fit too"
+            outcome.max_batch_size = max(self._peaks)
+            outcome.batch_bound = (
+                "a larger one may fit too" if math.isinf(self._too_large) else "it ran for only a few steps"
+            )
         if outcome.max_batch_size:
             outcome.best = self._sized(outcome.max_batch_size)
             row = self.row(outcome.best)

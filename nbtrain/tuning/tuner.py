@@ -126,11 +126,13 @@ def held_memory_notes(place: str) -> list[str]:
 
 
 def _earlier_sources() -> Iterator[Source]:
-    """The notebook's cells so far, the latest first."""
+    """The cells that have run in this notebook's own process, the latest first."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_ipython() if get_ipython else None
     cells = list(enumerate(shell.history_manager.input_hist_raw)) if shell else []
     for number, cell in reversed(cells):
+        if re.match(r"\s*%%(gputune|ranks)\b", cell):
+            continue
         # Magics and shell commands become `pass`, so that the cell parses and its lines keep their numbers.
         yield Source(
             f"cell {number}", re.sub(r"^([ \t]*)(%%?[A-Za-z]|![^=])", r"\1pass  # \2", cell, flags=re.M)

@@ -1,5 +1,6 @@
 """The lines that a tuning tells the user to write. Each case runs the code, edits it, and runs it again."""
 
+import copy
 import linecache
 import textwrap
 
@@ -169,6 +170,34 @@ def test_a_call_in_a_helper_is_found_and_an_unrelated_one_is_left(edited):
         edited(LOOP, {"batch_size": 2}, earlier)[0]
         == "# cell 2: replace line 2\n    return DataLoader(data, 2)"
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "loader = DataLoader(data, batch_sampler=torch.utils.data.BatchSampler(range(32), 4, False))",
+        "batches = torch.utils.data.BatchSampler(range(32), batch_size=4, drop_last=False)\n"
+        "loader = DataLoader(data, batch_sampler=batches)",
+    ],
+)
+def test_the_size_of_a_batch_sampler_is_changed_in_the_sampler(edited, make):
+    _, after = edited(LOOP, {"batch_size": 8}, MAKE.replace("loader = DataLoader(data, 4)", make))
+
+    assert len(after["x"]) == 8
+
+
+def test_a_sequential_is_compiled_in_place(edited, monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda fn: real(fn, backend=lambda g, _: graphs.append(g) or g))
+    cell = "def train():\n" + textwrap.indent(LOOP, "    ") + "train()\n"
+
+    _, after = edited(cell, {"compile": True}, MAKE.replace("Net()", "nn.Sequential(nn.Linear(4, 1))"))
+
+    assert graphs
+    assert list(after["model"].state_dict()) == ["0.weight", "0.bias"]
+    twin = copy.deepcopy(after["model"])
+    torch.nn.init.zeros_(twin[0].weight)
+    assert twin(torch.ones(4)) == twin[0].bias
 
 
 def test_without_a_loader_the_batch_size_is_a_variable(edited):

@@ -98,6 +98,7 @@ def test_python_sees_its_own_changes(in_a_trial):
 
 def test_libraries_that_write_in_native_code_are_redirected(in_a_trial):
     def save_and_load():
+        import pandas as pd
         from safetensors.torch import load_file, save_file
 
         sys.path.insert(0, "")
@@ -111,6 +112,9 @@ def test_libraries_that_write_in_native_code_are_redirected(in_a_trial):
         assert torch.load("model.pt", mmap=True)["w"].sum() == load_file("model.safetensors")["w"].sum() == 3
         assert torch.jit.load("scripted.pt").weight.shape == (1, 1)
         assert np.load("old/array.npy").sum() == 2
+        pd.DataFrame({"loss": [1]}).to_parquet("old/losses.parquet")
+        pd.read_parquet("old/losses.parquet").to_feather("losses.feather")
+        assert pd.read_feather("losses.feather").loss.sum() == 1
 
     in_a_trial(save_and_load)
 

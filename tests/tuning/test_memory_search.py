@@ -82,6 +82,18 @@ def test_when_nothing_fits_it_says_so():
     assert "Nothing that was tried fits in 4.00 GB." in repr(tuning)
 
 
+@pytest.mark.parametrize("time_limit", range(7, 25, 2))
+def test_out_of_time_the_answer_is_below_every_size_that_failed(time_limit):
+    machine = machine_with(GB, GB / 100)
+    machine.alter = lambda request, result: replace(
+        result, peak_bytes=result.peak_bytes * (1.3 if request.seconds else 1)
+    )
+
+    tuning = machine.tune("memory", ["batch_size"], time_limit, memory_limit=4 * GB)
+
+    assert (tuning.table.query("status == 'out of memory'").batch_size > tuning.max_batch_size).all()
+
+
 def test_a_size_that_fails_its_longer_run_is_not_the_answer():
     machine = machine_with(GB, GB / 100)
     machine.alter = lambda request, result: replace(

@@ -197,6 +197,9 @@ def _patches(overlay: Overlay) -> dict[str, dict[str, Wrapper]]:
         "h5py": each("File.__init__", (1, "name", by_mode(2))),
         "cv2": each("imwrite", (0, "filename", write)),
         "pyarrow.parquet": each("write_table", (1, "where", write)),
+        "pandas.io.parquet": each("to_parquet", (1, "path", write)) | each("read_parquet", (0, "path", read)),
+        "pandas.io.feather_format": each("to_feather", (1, "path", write))
+        | each("read_feather", (0, "path", read)),
     }
 
 

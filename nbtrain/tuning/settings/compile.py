@@ -12,11 +12,18 @@ from nbtrain.tuning.survey import Survey
 from nbtrain.tuning.trial.hooks import Hooks
 from nbtrain.tuning.trial.surveyor import is_built_in
 
+# Not `model = torch.compile(model)`, which renames the keys of checkpoints, breaks `model[0]`, and fails in a
+# function that reads a global. Bound as a method, so that a deep copy uses its own weights.
+_FOR_BUILT_IN = (
+    "# torch.compile in place, so that checkpoints keep their keys",
+    "{model}.forward = torch.compile(type({model}).forward).__get__({model})",
+)
+
 
 def _compile(model: nn.Module) -> None:
     # `Module.compile` skips a `forward` that is torch's own, and so would leave a Sequential as it is.
     if is_built_in(model):
-        model.forward = torch.compile(model.forward)
+        model.forward = torch.compile(type(model).forward).__get__(model)
     else:
         model.compile()
 
@@ -38,9 +45,7 @@ class Compile(Setting):
             editor.set_trainer_argument("torch_compile", "True")
             return
         for model in survey.models:
-            # In place where that works, so that the names in the model's checkpoints stay the same.
-            line = "{model} = torch.compile({model})" if model.built_in else "{model}.compile()"
-            editor.add_for_model(model, line)
+            editor.add_for_model(model, *(_FOR_BUILT_IN if model.built_in else ["{model}.compile()"]))
 
     def describe(self, value: bool) -> str:
         return "torch.compile"
