@@ -71,6 +71,7 @@ _VALUE = re.compile(
     r"""[(\[]?[rbf]?\\?(?:"(?P<double>[^"\n]*)|'(?P<single>[^'\n]*))"""
     r"""|(?P<bare>[^\s&"']{1,4096})"""
 )
+_NEXT_ITEM = re.compile(r"""["'],\s*[rbf]?(["'])((?:(?!\1).)*)""")
 # A call, an index, an attribute, a placeholder or a keyword.
 _CODE = re.compile(r"[A-Za-z_]\w*(?:[(\[]|\.[A-Za-z_])|[({\[$]|(?:None|True|False|str|lambda)\b")
 # A placeholder of an f-string, or what follows a closing quote that was taken for an opening one.
@@ -154,7 +155,8 @@ def _looks_random(text: str) -> bool:
     """Generated text changes between digits and the two cases far more often than "ResNet50" does."""
     for run in re.findall(r"[A-Za-z0-9]{6,}", text):
         lengths = [len(piece) for piece in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", run)]
-        if max(lengths) >= 16 or (len(lengths) >= 4 and len(run) / len(lengths) < 3.5):
+        is_hex_key = re.fullmatch(r"[0-9a-f]{32,}", run)
+        if is_hex_key or max(lengths) >= 16 or (len(lengths) >= 4 and len(run) / len(lengths) < 3.5):
             return True
     return False
 
@@ -181,6 +183,10 @@ def _without_named_values(text: str) -> Iterator[str]:
         if plausible and is_secret(name, value):
             yield text[done:start] + HIDDEN
             done = start + len(value)
+            # The rest of a list or a tuple, as in `auth=("me", "password")`.
+            while found[0][0] in "([" and (item := _NEXT_ITEM.match(text, done)):
+                yield text[done : item.start(2)] + HIDDEN
+                done = item.end(2)
     yield text[done:]
 
 
