@@ -18,6 +18,7 @@ _LOADER_PARAMETERS = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"),
     "pin_memory",
 )
+_DEFAULTS = {"persistent_workers": "False", "prefetch_factor": "None", "foreach": "None"}
 _TRAINER_CALLS = {"transformers": r"\w*TrainingArguments|[A-Z]{3,4}Config", "lightning": "Trainer"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -206,6 +207,8 @@ class Editor:
                 self.add_comment(f"Pass {name}={value} where {subject} is made.")
             return
         source, call = found
+        if value is None and any(keyword.arg is None for keyword in call.keywords):
+            value = _DEFAULTS.get(name)  # it cannot be taken out of `**options`
         position = _LOADER_PARAMETERS.index(name) if name in _LOADER_PARAMETERS else len(call.args)
         sampler = next((keyword.value for keyword in call.keywords if keyword.arg == "batch_sampler"), None)
         if name == "batch_size" and sampler is not None:

@@ -284,6 +284,8 @@ class SpeedSearch(Search):
         if ratio.value < MIN_SPEEDUP or ratio.low <= (1.0 if confirmed else MIN_SPEEDUP**2):
             row.verdict = "not confirmed"
             outcome.doubtful = self.describe(self._chosen)
+            # With more time, more pairs could have settled it.
+            outcome.unfinished |= len(self._pairs) < MAX_CONFIRMING_PAIRS and ratio.high >= MIN_SPEEDUP
             return
         row.verdict = "best"
         row.startup_ms, row.break_even_steps = self._break_even(self._chosen)

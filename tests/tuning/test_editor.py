@@ -9,6 +9,7 @@ import torch
 
 from nbtrain.jobs.output.stacks import Frame
 from nbtrain.tuning.editor import Source
+from nbtrain.tuning.tuner import _earlier_sources
 from tests.tuning.support import Here, pasted
 
 SETUP = """\
@@ -100,6 +101,17 @@ def test_arguments_that_would_conflict_are_taken_out(edited):
 
     assert "DataLoader(data, 4, num_workers=0, shuffle=True)" in code
     assert "AdamW(model.parameters(), fused=True)" in code
+
+
+@pytest.mark.slow
+def test_arguments_that_would_conflict_are_overridden_in_a_dict(edited):
+    make = MAKE.replace(
+        "data, 4", "data, 4, **dict(num_workers=1, persistent_workers=True, prefetch_factor=3)"
+    )
+
+    _, after = edited(make + LOOP, {"num_workers": 0})
+
+    assert after["loader"].num_workers == 0
 
 
 def test_autocast_covers_the_forward_pass_and_the_loss(edited):
@@ -222,3 +234,9 @@ def test_what_cannot_be_found_is_said_in_a_comment(edited):
     earlier = MAKE.replace("DataLoader(data, 4)", "[DataLoader(data, 4), DataLoader(data, 8)][0]")
 
     assert edited(LOOP, {"batch_size": 2}, earlier)[0] == "# Pass batch_size=2 where `loader` is made."
+
+
+def test_cells_that_ran_in_other_processes_are_not_where_the_notebooks_objects_were_made(shell):
+    shell.history_manager.input_hist_raw[:] = ["", "a = 1", "%%gputune -o t\na = 2", "%%ranks 2\na = 3"]
+
+    assert [source.label for source in _earlier_sources()] == ["cell 1", "cell 0"]

@@ -95,6 +95,16 @@ def test_luck_that_does_not_repeat_is_not_a_gain():
     assert "Nothing helped." in repr(tuning)
 
 
+def test_a_gain_that_there_was_no_time_to_confirm_asks_for_more_time():
+    machine = Machine(lambda choice: 9.2 if choice else 10)
+
+    tuning = machine.tune(settings=["fused_optimizer"], time_limit=13)
+
+    assert verdicts(tuning)["fused_optimizer"] == "not confirmed"
+    assert "Nothing has helped so far." in repr(tuning)
+    assert "Pass a longer `time_limit`" in " ".join(repr(tuning).split())
+
+
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.25])
 def test_on_a_tuned_loop_noise_is_seldom_taken_for_a_gain(noise):
     claims = sum(bool(Machine(noise=noise, seed=seed).tune().best) for seed in range(100))
