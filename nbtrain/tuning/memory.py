@@ -177,7 +177,7 @@ class MemorySearch(Search):
         if self._peaks:
             outcome.max_batch_size = max(self._peaks)
             outcome.batch_bound = (
-                "a larger one may fit too" if math.isinf(self._too_large) else "it ran for only a few steps"
+                "a larger one may fit too" if math.isinf(self._too_large) else "no long trial confirmed it"
             )
         if outcome.max_batch_size:
             outcome.best = self._sized(outcome.max_batch_size)
