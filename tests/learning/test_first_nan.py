@@ -167,6 +167,18 @@ def test_find_nan_blames_no_mask_no_handled_nan_and_no_overflow_and_changes_no_l
     assert losses(find_nan=True) == losses()
 
 
+def test_find_nan_blames_a_product_that_overflows_under_a_scaler():
+    def loop(s):
+        scaler = torch.amp.GradScaler("cpu")
+        for x, y in s.batches(1):
+            logits = s.model(x).half() * 1e6
+            scaler.scale(nn.functional.cross_entropy(logits.float(), y)).backward()
+            scaler.step(s.optimizer)
+            scaler.update()
+
+    assert non_finite(loop, find_nan=True).evidence["code"] == "logits = s.model(x).half() * 1e6"
+
+
 def test_find_nan_traces_a_validation_loss():
     def loop(s):
         s.train(1)

@@ -52,6 +52,7 @@ class _Origin:
     updates: int
     on_purpose: bool = False  # as in a mask
     after_mask: bool = False
+    scalar: bool = False
     rows: tuple[int, ...] = ()  # of the batch
 
 
@@ -183,6 +184,7 @@ class NanOriginCheck(Check):
             else:
                 on_purpose = value == "infinite" and (chosen or name.startswith(_FILLS))
                 origin = replace(self._new(name, value), on_purpose=on_purpose, after_mask=bool(inputs))
+                origin = replace(origin, scalar=output.numel() == 1)
             if origin.phase == "forward" or not causes:
                 origin = self._with_rows(origin, output)
             self._origins[_storage(output)] = origin
@@ -232,9 +234,9 @@ class NanOriginCheck(Check):
             # With no optimizer to ask, the last pass's gradients are looked at now.
             origin = self._origin_of([leaf.grad for leaf in leaves_of(nodes_of(roots))])
             origin = None if self.backward.is_scaled else origin
-        # The scale itself is multiplied in outside any module, and may overflow a loss that was finite.
+        # The scale itself may overflow a loss that was finite.
         if origin is not None and not (
-            self.backward.is_scaled and origin.operation == "mul" and not origin.place[1]
+            self.backward.is_scaled and origin.operation == "mul" and origin.scalar
         ):
             self._conclude(origin)
 
