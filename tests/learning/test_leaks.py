@@ -1,5 +1,7 @@
 """`memory_leak` names the variable that grows and the line that feeds it."""
 
+from collections import defaultdict, deque
+
 import pytest
 import torch
 from torch import nn
@@ -39,6 +41,57 @@ def test_a_list_inside_an_object_is_named_and_a_list_of_numbers_is_not():
             tracker.note(step, hidden)
     assert blamed(run) == ("tracker.history['hidden']", 'self.history["hidden"].append(hidden.detach())')
     assert leaks(run)[0].evidence["held_bytes"] == 30 * 256 * 512 * 4
+
+
+class Keeper(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.rows, self.joined = how, [], torch.empty(0, 512)
+        self.history, self.queue = defaultdict(list), deque(maxlen=100)
+
+    def forward(self, x):
+        if self.how == "rows":
+            self.rows.extend(x.detach())
+        elif self.how == "joined":
+            self.joined = torch.cat([self.joined, x.detach()])
+        elif self.how == "queue":
+            self.queue.append(x.detach())
+        elif self.history.setdefault("calls", 0) > 1:
+            self.history["x"].append(x.detach())
+        else:
+            self.history["calls"] += 1
+        return x
+
+
+@pytest.mark.parametrize("how", ["rows", "joined", "history['x']", "queue"])
+def test_what_an_inner_layer_keeps(how):
+    model = nn.Sequential(nn.Linear(4, 512), nn.Sequential(Keeper(how)))
+    optimizer = sgd(model)
+    with quiet(memory="exact") as run:
+        for x in DataLoader(torch.randn(256 * 30, 4), 256):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    variable, code = blamed(run)
+    assert variable == f"model.1.0.{how}"
+    assert code.startswith(f"self.{how[:4]}")
+    assert leaks(run)[0].severity == ("info" if how == "queue" else "warning")
+
+
+def test_a_running_sum_in_a_function_that_has_returned():
+    def epoch(s):
+        total = 0
+        for x, y in s.loader:
+            s.optimizer.zero_grad()
+            loss = s.loss(x, y)
+            loss.backward()
+            s.optimizer.step()
+            total += loss
+
+    with quiet() as run:
+        epoch(Setup())
+        Setup().train(1)
+    assert blamed(run) == ("total", "total += loss")
 
 
 def test_a_leak_in_validation_over_three_epochs():

@@ -132,6 +132,12 @@ def _leak(window: Window, growth: _Growth, room: float | None, where: str, rss: 
     if holder and (holder.get("held_bytes", 0) >= 0.25 * growth.grown or (rss and holder["holds"] != "data")):
         sentence, advice = _blame(holder, instead.replace("loss", ""))
         evidence.update(_facts(holder))
+        # A replay buffer or a queue of features, while it fills.
+        full = holder["held_bytes"] / holder["items"] * holder["max_items"] if "max_items" in holder else None
+        if full and holder["holds"] == "data" and room and growth.level + full - holder["held_bytes"] < room:
+            severity, advice = "info", "It fits in memory. Lower its `maxlen` if you need the room."
+            message = f"Memory grows while `{holder['variable']}` fills, to about {format_bytes(full)}."
+            del evidence["steps_left"]
         return Finding(
             "memory_leak", severity, f"{message} {sentence}", evidence, advice, holder.get("location")
         )

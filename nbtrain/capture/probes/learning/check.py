@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -35,6 +37,12 @@ def user_place(stack: Stack | None = None) -> dict[str, str]:
     return {}
 
 
+def users_forward(layer: torch.nn.Module) -> CodeType | None:
+    """The code of the layer's `forward`, if the user wrote it."""
+    code: CodeType | None = getattr(inspect.getattr_static(type(layer), "forward", None), "__code__", None)
+    return code if code is not None and is_users(code.co_filename) else None
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is dense, whole and real, so that ordinary operators can read it."""
     dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
@@ -55,7 +63,7 @@ class Check(Probe):
         self._newest: object = None  # the latest optimizer, when the last window closed
 
     def install(self) -> None:
-        self.recorder.on_catch_up.append(self.guarded(self._reopen))
+        self.recorder.on_catch_up.append(self.guarded(self.reopen))
         self.open()
 
     def open(self) -> None:
@@ -116,10 +124,10 @@ class Check(Probe):
     def newest_optimizer(self) -> object:
         return next(reversed(self.updates.optimizers.known.values()), None)
 
-    def _reopen(self) -> None:
+    def reopen(self, renewed: bool = False) -> None:
         passes, before = self.backward.passes, self.opened_at
         # A new optimizer is checked soon, but a loop that makes one in each step is not checked all the time.
-        renewed = self.newest_optimizer() is not self._newest and passes > 1.25 * before
+        renewed = (renewed or self.newest_optimizer() is not self._newest) and passes > 1.25 * before
         if not self.is_open and (renewed or passes >= max(_GROWTH * before, _SECOND_WINDOW)):
             self.opened_at = passes
             self.open()

@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nbtrain.capture.probes.learning.check import Check
+from nbtrain.capture.probes.learning.check import Check, is_plain, users_forward
 from nbtrain.capture.source_lines import Line, code_of, describe, is_users
-from nbtrain.capture.variables import user_frames, visible_variables
+from nbtrain.capture.variables import user_frames, variables_of, visible_variables
 from nbtrain.devices import clock, torch_compat
 from nbtrain.devices.torch_compat import node_number
 from nbtrain.memory.reach import StorageWalker
@@ -26,6 +26,7 @@ _FEEDERS = frozenset({"append", "appendleft", "extend", "add", "insert", "update
 _FIRST_CENSUS = 16  # backward passes; then one each time that they have doubled
 _MAX_PARTS = 64
 _MAX_SOURCES = 32
+_MAX_MODELS = 8
 _SAMPLED_ITEMS = 4
 _MIN_BYTES = 1e6
 _MIN_RISE_BYTES = 4e6
@@ -111,6 +112,11 @@ def _feeding_line(name: str, sources: list[str]) -> Line | None:
             for number, text in enumerate(linecache.getlines(filename), 1)
             if word in text and any(map(feeds, _nodes(text)))
         ]
+        # Training and validation often each have a local variable of one name.
+        code = next((frame.f_code for frame in user_frames() if name in frame.f_code.co_varnames), None)
+        if len(lines) > 1 and code is not None:
+            own = {(code.co_filename, number) for _, _, number in code.co_lines()}
+            lines = [line for line in lines if line in own] or lines
         if lines:
             return lines[0] if len(lines) == 1 else None
     return None
@@ -133,14 +139,16 @@ class LeakCheck(Check):
 
     def install(self) -> None:
         self._lengths: dict[int, int] = {}  # at first sight, by the container's id
+        self._tensors: dict[str, tuple[int, int]] = {}  # rows and bytes at first sight, by name
         self._sources: dict[str, None] = {}
         self._globals: dict[str, Any] = {}  # a cell's code has ended by the time of the last census
         self._next_node = torch_compat.SEQUENCE_NUMBER.get()
-        self._marks: deque[tuple[int, int]] = deque(maxlen=_CHAINED_STEPS + 1)  # passes, and the next node
+        # Passes, updates and the next node.
+        self._marks: deque[tuple[int, int, int]] = deque(maxlen=_CHAINED_STEPS + 1)
         self._next_census = _FIRST_CENSUS
         self._found: dict[str, dict[str, Any]] = {}
         self._lines: dict[str, Line] = {}
-        self.listen(self.backward, "on_begin", self._on_first_backward)
+        self.listen(self.backward, "on_begin", self._on_early_backward)
         self.recorder.on_catch_up.append(self.guarded(self._census_if_due))
         self.recorder.on_stop.append(self.guarded(self._last_census))
         self.undo(lambda: setattr(self, "_globals", {}))
@@ -151,15 +159,26 @@ class LeakCheck(Check):
         worst = max(self._found.values(), key=_weight, default=None)
         return self._lines.get(worst["variable"]) if worst and _weight(worst) >= _MIN_BYTES else None
 
-    def _on_first_backward(self, roots: object) -> None:
-        self.close()
-        self._marks.append((self.backward.passes, self._next_node()))
-        with self.recorder.own_work():
-            self._census()
+    def _on_early_backward(self, roots: object) -> None:
+        if not self._marks:
+            self._mark()
+            with self.recorder.own_work():
+                self._census()
+        elif self.backward.passes >= self._marks[0][0] + _CHAINED_STEPS:
+            self.close()
+            # A function's running sum is gone by the last census, which may be a short run's only other.
+            with self.recorder.own_work():
+                for frame in islice(user_frames(), 2):
+                    for name, value in variables_of(frame).items():
+                        if type(value) is Tensor and not name.startswith("_") and self._is_running_sum(value):
+                            self._keep({"variable": name, "holds": "sum"}, value)
+
+    def _mark(self) -> None:
+        self._marks.append((self.backward.passes, self.recorder.updates, self._next_node()))
 
     def _census_if_due(self) -> None:
         if self._marks and self._marks[-1][0] < self.backward.passes:
-            self._marks.append((self.backward.passes, self._next_node()))
+            self._mark()
         if self.backward.passes >= self._next_census:
             self._next_census = 2 * self.backward.passes
             levels = self.recorder.rank["steps"].columns(["end_bytes"])["end_bytes"]
@@ -176,9 +195,9 @@ class LeakCheck(Check):
         frames = list(islice(user_frames(), _MAX_SOURCES))
         self._sources.update(dict.fromkeys(frame.f_code.co_filename for frame in frames))
         self._globals = self._globals or (frames[0].f_globals if frames else {})
-        variables = {**self._globals, **visible_variables()}
+        variables = {**self._globals, **visible_variables(), **self._layers()}
         del frames
-        seen, grown = set(), []
+        seen, grown, in_dict = set(), [], ""
         for variable, value in variables.items():
             if not isinstance(variable, str) or variable.startswith("_") or variable in ("In", "Out"):
                 continue
@@ -187,22 +206,46 @@ class LeakCheck(Check):
                     continue
                 seen.add(id(part))
                 if isinstance(part, Tensor):
-                    if self._is_running_sum(part):
-                        self._keep({"variable": name, "holds": "sum"}, value)
+                    self._check_tensor(name, part, value)
                     continue
                 length = _plain(part).__len__(part)
-                if (added := length - self._lengths.setdefault(id(part), length)) > 0:
+                # A list that a known dict has gained, as a defaultdict does, began empty.
+                is_new = name.startswith(f"{in_dict}[")
+                in_dict = name if isinstance(part, dict) and id(part) in self._lengths else in_dict
+                if (added := length - self._lengths.setdefault(id(part), 0 if is_new else length)) > 0:
                     grown.append((name, part, added, value))
         self._lengths = {key: length for key, length in self._lengths.items() if key in seen}
         for name, part, added, owner in grown:
-            self._weigh(name, part, added, owner)
-        if self._found:
-            self.say("memory_leak", max(self._found.values(), key=_weight))
+            if not any(other.startswith(f"{name}[") for other, *_ in grown):
+                self._weigh(name, part, added, owner)
+
+    def _layers(self) -> dict[str, object]:
+        """The user's own layers inside the models, which no variable or attribute leads to."""
+        return {
+            path: layer
+            for model in list(self.forward.models.known.values())[-_MAX_MODELS:]
+            if (root := model.module()) is not None
+            for path, layer in root.named_modules(prefix=model.variable or type(root).__name__)
+            if layer is not root and users_forward(layer)
+        }
+
+    def _check_tensor(self, name: str, tensor: Tensor, owner: object) -> None:
+        if self._is_running_sum(tensor):
+            self._keep({"variable": name, "holds": "sum"}, owner)
+        elif is_plain(tensor) and tensor.ndim:
+            rows, size = self._tensors.setdefault(name, (len(tensor), tensor.nbytes))
+            # As by `kept = torch.cat([kept, new])`.
+            if (added := len(tensor) - rows) > rows and (held := tensor.nbytes - size) >= _MIN_BYTES:
+                self._keep({"variable": name, "holds": "data", "items": added, "held_bytes": held}, owner)
 
     def _old_mark(self) -> int:
         """A node from several backward passes ago. A graph that is older is not waiting for its own."""
-        limit = self.backward.passes - _CHAINED_STEPS
-        return max((node for passes, node in self._marks if passes <= limit), default=0)
+        limit, now = self.backward.passes - _CHAINED_STEPS, self.recorder.updates
+        # Meta-learning sums its tasks' losses over many inner passes, for one update.
+        old = (
+            node for passes, updates, node in self._marks if passes <= limit and not 0 < now <= updates + 1
+        )
+        return max(old, default=0)
 
     def _is_running_sum(self, tensor: Tensor) -> bool:
         node = tensor.grad_fn
@@ -227,6 +270,8 @@ class LeakCheck(Check):
         graph = _graph_age(first) < self._old_mark() and _graph_age(items[0]) < math.inf
         if held >= _MIN_BYTES or graph:
             facts = {"variable": name, "holds": "graphs" if graph else "data", "items": added}
+            if type(container) is deque and container.maxlen:
+                facts["max_items"] = container.maxlen
             self._keep({**facts, "held_bytes": held}, owner)
 
     def _keep(self, facts: dict[str, Any], owner: object) -> None:
@@ -236,6 +281,7 @@ class LeakCheck(Check):
             self._lines[name] = line
             facts.update(location=describe(line), code=code_of(line))
         self._found[name] = {**earlier, **facts}
+        self.say("memory_leak", max(self._found.values(), key=_weight))
 
 
 def _weight(facts: dict[str, Any]) -> int:
@@ -245,7 +291,9 @@ def _weight(facts: dict[str, Any]) -> int:
 def _bytes(walker: StorageWalker, item: Any) -> int:
     parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else (item,)
     arrays = sum(part.nbytes for part in islice(parts, _MAX_PARTS) if type(part) is np.ndarray)
-    return arrays + sum(storage.nbytes for storage in walker.claim("", item).storages)
+    # The rows of one batch, as from `kept.extend(outputs)`, share its storage.
+    least = item.nbytes if type(item) is Tensor and is_plain(item) else 0
+    return max(arrays + sum(storage.nbytes for storage in walker.claim("", item).storages), least)
 
 
 def _defined_in(owner: object) -> list[str]:
