@@ -465,6 +465,42 @@ def validation_that_needs_gradients(s):
 
 
 @healthy
+def a_search_for_the_learning_rate(s):
+    s.model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 3))
+    s.optimizer = sgd(s.model, 1e-6)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(s.optimizer, 1.5)
+    for x, y in s.batches(5):
+        s.step(x, y)
+        scheduler.step()
+
+
+@healthy
+def saliency_after_training_only_the_head(s):
+    s.model[0].requires_grad_(False)
+    s.optimizer = sgd(s.model[1:])
+    s.train(1)
+    s.model.requires_grad_(True).eval()
+    for x, _ in s.batches(1):
+        s.model(x).max().backward()
+
+
+@healthy
+def a_new_models_head_while_an_old_optimizer_lives_on(s):
+    s.train(1)
+    old, s.model = s.optimizer, classifier()
+    s.optimizer = sgd(s.model[4])
+    s.train(2)
+    del old
+
+
+@healthy
+def a_closure_and_clearing_after_the_update(s):
+    for x, y in s.batches(1):
+        s.optimizer.step(lambda x=x, y=y: s.loss(x, y).backward())
+        s.optimizer.zero_grad()
+
+
+@healthy
 def no_shuffle(s):
     s.loader = DataLoader(s.data, batch_size=16)
     s.train()

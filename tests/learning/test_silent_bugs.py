@@ -74,6 +74,40 @@ def test_hand_written_sgd_that_never_clears():
     cause(loop, "gradients_not_cleared")
 
 
+def test_hand_written_sgd_on_bare_tensors_that_never_clears():
+    def loop(s):
+        weight = torch.zeros(8, 3, requires_grad=True)
+        for x, y in s.batches(1):
+            functional.cross_entropy(x @ weight, y).backward()
+            weight.data -= 0.01 * weight.grad
+
+    assert ".grad.zero_()" in cause(loop, "gradients_not_cleared").advice
+
+
+def test_clearing_between_backward_and_the_update():
+    def loop(s):
+        for x, y in s.batches(1):
+            s.loss(x, y).backward()
+            s.optimizer.zero_grad()
+            s.optimizer.step()
+
+    first, symptom = findings_from(loop)
+    assert (first.kind, first.evidence["code"]) == ("gradients_discarded", "s.optimizer.step()")
+    assert (symptom.kind, symptom.cause) == ("no_gradient", "gradients_discarded")
+
+
+def test_clearing_only_before_the_last_micro_batch():
+    def loop(s):
+        for i, (x, y) in enumerate(s.batches()):
+            if i % 8 == 7:
+                s.optimizer.zero_grad()
+            s.loss(x, y).backward()
+            if i % 8 == 7:
+                s.optimizer.step()
+
+    assert cause(loop, "gradients_discarded").evidence["discarded_share"] == 7 / 8
+
+
 @pytest.mark.parametrize(("every", "set_to_none"), [(2, True), (4, False), (16, True)])
 def test_clearing_before_each_micro_batch_gives_the_share_that_is_lost(every, set_to_none):
     def loop(s):
@@ -123,7 +157,7 @@ def unfrozen(s):
     s.optimizer = sgd(s.model[1:])
     s.train(1)
     s.model[0].requires_grad_(True)
-    s.train(20)
+    s.train(1)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +173,33 @@ def unfrozen(s):
 def test_parameters_that_are_never_updated_are_named_with_the_reason(loop, first):
     evidence = cause(loop, "not_optimized").evidence
     assert (evidence["reason"], evidence["parameters"][0]) == (loop.__name__, first)
+
+
+def test_the_next_folds_model_with_the_first_folds_optimizer():
+    def loop(s):
+        s.train(1)
+        s.model = classifier()
+        s.train(1)
+        s.model = None
+
+    assert cause(loop, "not_optimized").evidence["reason"] == "other_model"
+
+
+def test_experts_that_get_no_sample_are_noted():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(8, 3) for _ in range(3))
+
+        def forward(self, x):
+            return self.experts[int(x.sum() > 0)](x)
+
+    def loop(s):
+        s.model = Mixture()
+        s.optimizer = sgd(s.model)
+        s.train()
+
+    assert [(f.kind, f.severity) for f in findings_from(loop)] == [("no_gradient", "info")]
 
 
 def test_a_symptom_follows_its_cause_and_folds_into_it():
@@ -173,6 +234,21 @@ def test_training_goes_on_in_eval_mode_after_validation(with_loader):
                 s.loss(s.x, s.y)
 
     assert cause(loop, "eval_mode").evidence["layers"] == ["batch norm", "dropout"]
+
+
+def test_eval_mode_with_functional_dropout_names_the_call_of_eval():
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(functional.dropout(x, 0.1, self.training))
+
+    def loop(s):
+        s.model = Net(8, 3)
+        s.optimizer = sgd(s.model)
+        s.train(1)
+        s.model.eval()
+        s.train(1)
+
+    assert f"line {loop.__code__.co_firstlineno + 4}." in cause(loop, "eval_mode").message
 
 
 def test_eval_mode_from_the_start_may_be_meant():
@@ -225,6 +301,8 @@ def test_validation_with_gradients(mode, epochs):
         ("softmax_twice", lambda out, y: functional.cross_entropy(out.softmax(-1), y)),
         ("softmax_twice", lambda out, y: functional.cross_entropy(out[None].softmax(2).view(-1, 3), y)),
         ("probabilities_to_nll", lambda out, y: functional.nll_loss(out.softmax(1), y)),
+        ("logits_to_nll", functional.nll_loss),
+        ("sigmoid_to_softmax", lambda out, y: functional.cross_entropy(out.sigmoid(), y)),
         ("sigmoid_twice", lambda out, y: nn.BCEWithLogitsLoss()(out.sigmoid()[:, 0], (y > 0).float())),
         ("broadcast", lambda out, y: functional.mse_loss(out[:, :1], y.float())),
         ("broadcast", lambda out, y: functional.l1_loss(out[:, 0], y.float()[:, None])),
@@ -238,6 +316,27 @@ def test_suspect_losses(fault, loss):
         s.train(1)
 
     assert cause(loop, "suspect_loss").evidence["fault"] == fault
+
+
+def test_the_line_of_the_softmax_is_named():
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).softmax(1)
+
+        def predict(self, x):
+            return self(x).softmax(1)
+
+    def loop(s):
+        s.model = Net(8, 3)
+        s.optimizer = sgd(s.model)
+        s.train(1)
+
+    assert cause(loop, "suspect_loss").evidence["code"].startswith("return super()")
+
+
+def test_a_plateau_schedule_that_has_reached_its_floor():
+    rates = np.where(np.arange(100) < 30, 1e-3, 1.0000001e-8)
+    assert kinds(make_record(100, columns={"lr": rates})) == ["lr_collapsed"]
 
 
 def test_an_epochs_schedule_that_is_stepped_at_each_batch():

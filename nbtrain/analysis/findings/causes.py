@@ -12,10 +12,10 @@ _UNSTABLE = ("non_finite", "diverging", "grad_spike")
 SYMPTOMS = {
     "gradients_not_cleared": (*_UNSTABLE, "not_learning"),
     "not_optimized": ("no_gradient", "not_learning"),
-    "gradients_discarded": ("not_learning",),
+    "gradients_discarded": ("no_gradient", "not_learning"),
     "suspect_loss": ("not_learning",),
     "lr_collapsed": ("not_learning",),
-    "graph_retained": ("memory_leak", "memory_pressure", "slowing_down", "slow_steps"),
+    "graph_retained": ("memory_leak", "memory_pressure", "slowing_down", "slow_steps", "diverging"),
     "eval_builds_graph": ("memory_leak",),
     "anomaly_mode": ("launch_bound", "host_sync"),
     "uneven_ranks": ("straggler", "slow_steps", "setup_heavy"),

@@ -11,6 +11,9 @@ from nbtrain.record.state import Meta
 
 MIN_CURVE_STEPS = 20
 COLLAPSED = 1e-6
+# `ReduceLROnPlateau` stops near 1e-8, whatever the rate began at.
+PLATEAU_FLOOR = 2e-8
+RANGE_TEST_STEPS = 8
 CLIMB, STEEP_CLIMB = 5.0, 1000.0
 FLAT_STEPS = 300
 FLAT = 0.01
@@ -37,6 +40,19 @@ def other_groups_rate(window: Window, since: int = 0) -> float:
     return float(measured(rates).max(initial=0.0))
 
 
+def in_range_test(window: Window, row: int) -> bool:
+    """Whether the rate has been rising by a fixed factor. A search for the rate is meant to blow up."""
+    rates = window["lr"][max(row + 1 - RANGE_TEST_STEPS, 0) : row + 1]
+    if len(rates) < RANGE_TEST_STEPS or not (rates > 0).all():
+        return False
+    rises = np.diff(np.log(rates))
+    return bool(rises.min() > 0.01 and rises.max() < 1.01 * rises.min())
+
+
+def _negligible(peak: float) -> float:
+    return max(COLLAPSED * peak, min(PLATEAU_FLOOR, 100 * COLLAPSED * peak))
+
+
 def lr_collapsed(window: Window, meta: Meta) -> Finding | None:
     """The learning rate is next to nothing for most of the run."""
     rates = measured(window["lr"])
@@ -44,15 +60,15 @@ def lr_collapsed(window: Window, meta: Meta) -> Finding | None:
         return None
     settings = [each.get("settings", {}) for each in optimizers_of(window.state)[:1]]
     starts = [rate for each in settings for rate in (each.get("lr"), each.get("initial_lr")) if rate]
-    if rates[-1] > COLLAPSED * max([rates.max(), *starts]):
+    if rates[-1] > _negligible(max([rates.max(), *starts])):
         return None
     rates = _whole(window, "lr")
     peak = float(np.nanmax(rates))
-    alive = int(np.flatnonzero(rates >= COLLAPSED * peak)[-1]) + 1
+    alive = int(np.flatnonzero(rates >= _negligible(peak))[-1]) + 1
     if not peak or alive > len(rates) / 2:
         return None
     step = int(_whole(window, "step")[alive])
-    if other_groups_rate(window, step) >= COLLAPSED * peak:
+    if other_groups_rate(window, step) >= _negligible(peak):
         return None
     last, epochs = float(measured(rates)[-1]), _whole(window, "epoch")[:alive]
     changes = np.flatnonzero(np.diff(rates[:alive])) + 1
@@ -68,7 +84,7 @@ def lr_collapsed(window: Window, meta: Meta) -> Finding | None:
     return Finding(
         "lr_collapsed",
         "warning",
-        f"The learning rate fell from {peak:.3g} to under a millionth of that by step {step:,}, so the "
+        f"The learning rate fell from {peak:.3g} to under {_negligible(peak):.2g} by step {step:,}, so the "
         f"weights stood still for {1 - alive / len(rates):.0%} of the steps.",
         {"first_step": step, "peak_lr": peak, "last_lr": last},
         advice,
@@ -96,7 +112,7 @@ def diverging(window: Window, meta: Meta) -> Finding | None:
     # One sample's loss says little. A whole batch's does, and the next may have blown up already.
     whole_batch = (median(window["samples"][:MIN_CURVE_STEPS]) or 0) >= 16
     start = float(early[0] if whole_batch else max(early[0], median(early[:5]) or 0))
-    if late < CLIMB * start:
+    if late < CLIMB * start or in_range_test(window, len(window) - 1):
         return None
     # In reinforcement learning the targets grow as the agent improves, and so does the loss.
     sure = late >= STEEP_CLIMB * max(start, 1.0) or (

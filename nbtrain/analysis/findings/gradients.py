@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from nbtrain.analysis.finding import Finding
-from nbtrain.analysis.findings.curves import other_groups_rate
+from nbtrain.analysis.findings.curves import in_range_test, other_groups_rate
 from nbtrain.analysis.findings.phrases import name_some, name_steps
 from nbtrain.analysis.findings.shares import MIN_STEPS
 from nbtrain.analysis.window import Window, measured, median
@@ -18,6 +20,8 @@ SPIKE_OVER_HIGHEST = 5.0
 LEARNING_STEPS = 3
 _RECENT_LAYER_ROWS = 5000
 _LISTED = 20
+# One of several like modules, of which a batch uses some.
+_ROUTED = re.compile(r"(.*(?:expert|moe|heads|adapters|branches)\w*\.)\w+\.", re.IGNORECASE)
 
 
 def layers_at(window: Window, step: int) -> dict[str, float]:
@@ -53,6 +57,8 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
         return None
     worst = spikes[(norms[size:][spikes] / level[spikes]).argmax()]
     row, norm, before = int(rows[size + worst]), float(norms[size + worst]), float(level[worst])
+    if in_range_test(window, row):
+        return None
     step, steps = int(window["step"][row]), window["step"][rows[size + spikes]]
     message = f"The gradient norm jumped to {norm:.3g} in step {step}, from about {before:.3g}."
     if len(steps) > 1:
@@ -78,21 +84,26 @@ def grad_spike(window: Window, meta: Meta) -> Finding | None:
     )
 
 
-def _without_cancelled_biases(window: Window, names: list[str]) -> list[str]:
-    """A bias cancels out of a difference, such as a WGAN critic's loss, while its layer's weight learns."""
-    if not names:
-        return []
+def _learning_layers(window: Window) -> set[str]:
     table = window.rank["grad_norms"]
     rows = table.columns(("layer", "grad_norm"), max(len(table) - _RECENT_LAYER_ROWS, 0))
-    learning = set(rows["layer"][rows["grad_norm"] > 0])
-    return [name for name in names if not (name.endswith("bias") and f"{name[:-4]}weight" in learning)]
+    return set(rows["layer"][rows["grad_norm"] > 0])
+
+
+def _is_routed_past(name: str, learning: set[str]) -> bool:
+    """An expert that no sample was sent to, while others learn."""
+    match = _ROUTED.match(name)
+    return match is not None and any(each.startswith(match[1]) for each in learning)
 
 
 def no_gradient(window: Window, meta: Meta) -> Finding | None:
     """Parameters that an optimizer holds never change."""
     if window.start + len(window) < LEARNING_STEPS:
         return None
-    if names := _without_cancelled_biases(window, window.state.get("no_gradient", [])):
+    names = window.state.get("no_gradient", [])
+    learning = _learning_layers(window) if names else set()
+    # A bias cancels out of a difference, such as a WGAN critic's loss, while its layer's weight learns.
+    if names := [name for name in names if not (name.endswith("bias") and f"{name[:-4]}weight" in learning)]:
         advice = (
             "Look for a layer that forward never calls, or for .detach(), .data or torch.no_grad() on the "
             "way to the loss. If this is meant, call requires_grad_(False) on them."
@@ -100,9 +111,13 @@ def no_gradient(window: Window, meta: Meta) -> Finding | None:
             else "No parameter learns. If the model was built again, build the optimizer again; and check "
             "that backward() is called, and that zero_grad() does not run between it and step()."
         )
+        if routed := all(_is_routed_past(name, learning) for name in names):
+            advice = (
+                "No sample reached them. If all should be used, check the routing and its balancing loss."
+            )
         return Finding(
             "no_gradient",
-            "warning",
+            "info" if routed else "warning",
             f"{format_count(len(names), 'parameter')} in the optimizer got no gradient, or only zeros: "
             f"{name_some(names)}.",
             {"parameters": list(names)},

@@ -45,27 +45,34 @@ def gradients_not_cleared(window: Window, meta: Meta) -> Finding | None:
         return None
     index = evidence.pop("optimizer", None)
     owner = "model" if index is None else _optimizer(window, index)
+    call = f"`{owner}.zero_grad()`" if evidence.pop("in_module", True) else "each weight's `.grad.zero_()`"
     some = f" of {name_some(evidence['parameters'], 2)}" if evidence.get("parameters") else ""
     return report(
         "gradients_not_cleared",
         "critical",
         f"The gradients{some} are not cleared between updates, so each update also uses the earlier ones.",
-        f"Call `{owner}.zero_grad()` once for each update, after it or before the next `backward()`.",
+        f"Call {call} once for each update, after it or before the next `backward()`.",
         evidence,
     )
 
 
 def gradients_discarded(window: Window, meta: Meta) -> Finding | None:
-    """Gradients are cleared between the backward passes that should add up to one update."""
+    """Gradients are cleared before the update that they were meant for."""
     if (evidence := seen(window, "gradients_discarded")) is None:
         return None
-    passes, optimizer = evidence["passes"], _optimizer(window, evidence.pop("optimizer", 0))
-    evidence["discarded_share"] = share = 1 - 1 / passes
+    passes, optimizer = evidence.get("passes"), _optimizer(window, evidence.pop("optimizer", 0))
+    evidence["discarded_share"] = share = 1 - 1 / passes if passes else 1.0
+    if not passes:
+        message = (
+            f"The gradients are cleared between `backward()` and `{optimizer}.step()`, so nothing learns."
+        )
+        advice = f"Use this order: `{optimizer}.zero_grad()`, `backward()`, `{optimizer}.step()`."
+        return report("gradients_discarded", "critical", message, advice, evidence)
     return report(
         "gradients_discarded",
         "critical",
         f"{share:.0%} of the backward passes never reach an update: {_call(evidence)} runs {passes:,} times "
-        "for each, and the gradients are cleared every time.",
+        "for each, and the gradients are cleared before the last.",
         f"To accumulate, call `{optimizer}.zero_grad()` only after `{optimizer}.step()`. To update after "
         f"every batch, move `{optimizer}.step()` into the loop.",
         evidence,
@@ -137,6 +144,8 @@ def eval_mode(window: Window, meta: Meta) -> Finding | None:
     if before:
         message = f"`{model}` began training in train mode and goes on in eval mode, where {effect}."
         advice = f"Call `{model}.train()` after validation, or at the start of each epoch."
+        if "eval_location" in evidence:
+            message += f" Nothing undoes the `eval()` in {evidence['eval_location']}."
     else:
         message = f"`{model}` is trained in eval mode, where {effect}."
         advice = f"Unless that is meant, call `{model}.train()` first. Loaded models often come in eval mode."
@@ -212,6 +221,15 @@ _LOSS_FAULTS = {
         "`nll_loss` is given probabilities, where it takes their logarithms.",
         "Use `log_softmax` in place of {layer}, or give `cross_entropy` the logits.",
     ),
+    "logits_to_nll": (
+        "`nll_loss` is given a linear layer's output, where it takes log-probabilities, so the loss can fall "
+        "without end.",
+        "Use `cross_entropy`, or apply `log_softmax` first.",
+    ),
+    "sigmoid_to_softmax": (
+        "The loss applies softmax to a sigmoid's output, which keeps the loss high.",
+        "Remove {layer}, and give the loss the logits.",
+    ),
 }
 
 
@@ -229,9 +247,9 @@ def suspect_loss(window: Window, meta: Meta) -> Finding | None:
         fix = "`prediction.squeeze(1)`" if len(shape) == 2 else "`target.squeeze(1)`"
         advice = f"Give predictions and targets the same shape, as with {fix}."
     else:
-        activation = "the last sigmoid" if fault == "sigmoid_twice" else "the last softmax"
+        activation = "the last sigmoid" if "sigmoid" in fault else "the last softmax"
         layer = f"{activation} (`{evidence['layer']}`)" if "layer" in evidence else activation
         message, advice = (text.format(layer=layer) for text in _LOSS_FAULTS[fault])
-    # Maximizing the true class's probability is a loss of its own, if a rare one.
-    severity: Severity = "warning" if fault == "probabilities_to_nll" else "critical"
+    # Maximizing the true class's probability or score, or bounding the logits, is rare but can be meant.
+    severity: Severity = "warning" if "_to_" in fault else "critical"
     return report("suspect_loss", severity, message, advice, evidence)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtrain.analysis.finding import Finding, Severity
+from nbtrain.analysis.findings.curves import in_range_test
 from nbtrain.analysis.findings.gradients import layers_at
 from nbtrain.analysis.findings.loop_bugs import seen
 from nbtrain.analysis.findings.phrases import name_some
@@ -80,6 +81,11 @@ def non_finite(window: Window, meta: Meta) -> Finding | None:
         message += f" {finite}That step trained on {_samples(evidence['batch_indices'])}."
     harmless = bool(window["skipped"][bad].all() and not bad[-1])
     severity: Severity = "warning" if harmless else "critical"
+    if evidence["source"] != "inputs" and in_range_test(window, first):
+        severity, advice = (
+            "info",
+            "A search for the learning rate ends this way. Restore the weights after it.",
+        )
     return Finding("non_finite", severity, message, evidence, advice, location)
 
 

@@ -22,6 +22,7 @@ _UPDATES = 4  # of one optimizer, after its first in the window
 _MAX_PASSES = 10_000
 _MAX_WATCHED = 8  # parameters of each optimizer
 _COMPARED_PASSES = 3  # of each update
+_MAX_ACCUMULATED = 64
 _MANUAL_PASSES = 6
 _TIMES = 2  # once may be an accident
 
@@ -51,7 +52,7 @@ class _Period:
     before: tuple[int, int] | None = None  # that gradient's id and version before the current pass
     version_after: int = 0  # and its version after the last one
     filled: int = 0  # passes that filled it
-    compared: int = 0  # those of them that came after the first, from the same site
+    compared: int = 0  # those of them that came after the first, from the same site, and found it changed
     remains: list[PendingValue] = field(default_factory=list)  # what they found of it, if anything
     weights: list[PendingValue] = field(default_factory=list)
     last: PendingValue | None = None  # the gradient after the latest pass
@@ -87,7 +88,7 @@ class ClearingCheck(Check):
             self.close()
             return
         if not self.recorder.updates:
-            self._watch_manual_updates()
+            self._watch_manual_updates(roots)
         for period, parameters in self._open_periods():
             period.passes += 1
             self._watch_leftovers(period, parameters)
@@ -111,8 +112,11 @@ class ClearingCheck(Check):
         if period.filled and period.updates != self.recorder.updates:
             period.innocent = True  # the earlier pass was for another optimizer
         elif period.filled and period.compared < _COMPARED_PASSES:
-            untouched = grad is not None and version_of(grad) == period.version_after
-            period.innocent = untouched or calling_stack() != period.site
+            if grad is not None and version_of(grad) == period.version_after:
+                # Under Accelerate, a `zero_grad()` that comes first clears only before the last pass.
+                period.innocent = bool(period.compared) or period.filled > _MAX_ACCUMULATED
+                return
+            period.innocent = calling_stack() != period.site
             if not period.innocent and not period.compared:
                 # An attack or a saliency map is after the gradient of something else.
                 with self.recorder.own_work():
@@ -136,7 +140,7 @@ class ClearingCheck(Check):
                 period.weights.append(self.sample(parameters[period.watched]))
             elif period.compared:
                 period.last = self.sample(grad)
-                if period.filled <= _COMPARED_PASSES:
+                if len(period.weights) < _COMPARED_PASSES:
                     period.weights.append(self.sample(parameters[period.watched]))
 
     def _before_update(self, optimizer: Optimizer, index: int) -> None:
@@ -202,22 +206,24 @@ class ClearingCheck(Check):
 
         self.once_read([norms for _, norms in period.left], judge)
 
-    def _watch_manual_updates(self) -> None:
+    def _watch_manual_updates(self, roots: Sequence[Any]) -> None:
         """With no optimizer: the weights move between all passes, and the gradients are never gone."""
         if not 1 < self.backward.passes <= _MANUAL_PASSES + 1:
             return
         parameters = [p for model in self.forward.models for p in model.parameters() if p.requires_grad]
-        last = parameters[-1] if parameters else None
+        with self.recorder.own_work():
+            last = next(reversed(parameters or graphs.leaves_of(graphs.nodes_of(roots))), None)
         if last is None or last.grad is None or not (is_plain(last) and last.numel()):
             return
         self._by_hand += [self.sample(last), self._norm(last.grad)]
         if len(self._by_hand) == 2 * _MANUAL_PASSES:
             weights, norms, place = self._by_hand[::2], self._by_hand[1::2], user_place()
+            in_module = bool(parameters)
 
             def judge() -> None:
                 moves = all(a.values != b.values for a, b in pairwise(weights))
                 if moves and all(any(norm.values or ()) for norm in norms):
-                    self.say("gradients_not_cleared", place)
+                    self.say("gradients_not_cleared", {**place, "in_module": in_module})
 
             self.once_read(self._by_hand, judge)
 

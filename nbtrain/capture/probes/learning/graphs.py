@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from nbtrain.devices.torch_compat import node_shape, saved_setting
 
@@ -20,6 +21,8 @@ _MISMATCHES = {
     ("LogSoftmax", "Softmax"): "softmax_twice",
     ("BinaryCrossEntropyWithLogits", "Sigmoid"): "sigmoid_twice",
     ("NllLoss", "Softmax"): "probabilities_to_nll",
+    ("NllLoss", "Addmm"): "logits_to_nll",
+    ("LogSoftmax", "Sigmoid"): "sigmoid_to_softmax",
 }
 _ELEMENTWISE_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
 
@@ -39,6 +42,10 @@ def nodes_of(roots: Sequence[Any]) -> list[Any]:
 def leaves_of(nodes: Sequence[Any]) -> list[Tensor]:
     """The tensors whose `.grad` the backward pass fills."""
     return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
+def all_parameters(leaves: Sequence[Tensor]) -> bool:
+    return all(isinstance(leaf, Parameter) for leaf in leaves)
 
 
 def operation_of(node: Any) -> str:
@@ -67,7 +74,10 @@ def _activations_twice(nodes: Sequence[Any]) -> Iterator[dict[str, Any]]:
             source = _before_reshapes(first)
             fault = _MISMATCHES.get((loss, operation_of(source)))
             # A softmax over one dimension may feed a loss over another.
-            if fault and (loss != "LogSoftmax" or _classes(node) == _classes(source)):
+            if fault == "softmax_twice" and _classes(node) != _classes(source):
+                continue
+            # Attacks and saliency maps pick a class's logit with `nll_loss`.
+            if fault and (fault != "logits_to_nll" or all_parameters(leaves_of(nodes))):
                 yield {"fault": fault}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from nbtrain.capture.probes.learning import graphs
-from nbtrain.capture.probes.learning.check import Check, user_place
-from nbtrain.capture.source_lines import Stack, calling_stack
+from nbtrain.capture.probes.learning.check import Check, user_place, users_forward
+from nbtrain.capture.source_lines import Stack, calling_stack, code_of, is_users
 from nbtrain.capture.variables import name_of
 from nbtrain.devices import torch_compat
 from nbtrain.devices.torch_compat import node_number
@@ -20,7 +21,10 @@ _MAX_SITES = 4
 _MIN_PASSES, _MAX_PASSES = 6, 48
 # The graph is held against the first one in these passes of each `backward()` call.
 _SECOND_WALK, _THIRD_WALK = 4, 10
-_ACTIVATIONS = {"softmax_twice": nn.Softmax, "probabilities_to_nll": nn.Softmax, "sigmoid_twice": nn.Sigmoid}
+_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    **dict.fromkeys(("softmax_twice", "probabilities_to_nll"), nn.Softmax),
+    **dict.fromkeys(("sigmoid_twice", "sigmoid_to_softmax"), nn.Sigmoid),
+}
 
 
 @dataclass
@@ -66,7 +70,28 @@ class GraphCheck(Check):
         nodes = graphs.nodes_of(roots)
         self._sites[stack] = _Site(self._step_node, self.recorder.updates, [len(nodes)])
         if fault := graphs.loss_fault(nodes):
-            self.say("suspect_loss", {**fault, **user_place(stack), **self._layer_of(fault["fault"])})
+            layer = self._layer_of(fault["fault"])
+            self.say("suspect_loss", {**fault, **self._place_of(fault["fault"], stack), **layer})
+
+    def _place_of(self, fault: str, backward: Stack) -> dict[str, str]:
+        """The one line of the training code that names the activation; else that of the pass."""
+        forwards = list(self.forward.stacks.values())
+        if fault in _ACTIVATIONS:
+            word = re.compile(rf"[^#]*\b{_ACTIVATIONS[fault].__name__}\(", re.IGNORECASE)
+            codes = {code for stack in (backward, *forwards) for code, _ in stack}
+            layers = (layer for model in self.forward.models for layer in model.modules())
+            codes.update(filter(None, map(users_forward, layers)))
+            lines = {
+                (code.co_filename, number): code
+                for code in codes
+                for _, _, number in (code.co_lines() if is_users(code.co_filename) else ())
+                if number and word.match(code_of((code.co_filename, number)))
+            }
+            if len(lines) == 1:
+                return user_place(tuple((code, number) for (_, number), code in lines.items()))
+        # Where a framework calls backward, the user's line there is only `trainer.fit()`.
+        own = (s for s in (backward, *reversed(forwards)) if s and is_users(s[0][0].co_filename))
+        return user_place(next(own, backward))
 
     def _layer_of(self, fault: str) -> dict[str, str]:
         """The model's last layer, if it is the activation that is too many."""

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from nbtrain.capture.events import Epoch
 from nbtrain.capture.probes.backward import reaches_before
-from nbtrain.capture.probes.learning.check import Check, user_place
+from nbtrain.capture.probes.learning.check import Check, user_place, users_forward
 from nbtrain.capture.probes.models import Model, unwrapped
 from nbtrain.capture.probes.optimizers import parameters_of
 from nbtrain.capture.recorder import Recorder
@@ -31,12 +31,21 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+def _calls_dropout(layer: nn.Module) -> bool:
+    """As in `F.dropout(x, self.dropout, self.training)`."""
+    if (code := users_forward(layer)) is None or not {"dropout", "training"} <= set(code.co_names):
+        return False
+    rate = getattr(layer, "dropout", 1)
+    return isinstance(rate, int | float) and rate > 0
+
+
 def _idle_layers(root: nn.Module) -> list[str]:
     """The kinds of layer that eval mode has switched off. None are if the user has switched one back on."""
     kinds: dict[str, None] = {}
     for layer in root.modules():
         drops = isinstance(layer, _DROPOUTS) and layer.p > 0
         drops |= isinstance(layer, nn.RNNBase | nn.MultiheadAttention) and layer.dropout > 0
+        drops |= _calls_dropout(layer)
         if drops or (isinstance(layer, _BATCH_NORMS) and layer.track_running_stats):
             if layer.training:
                 return []
@@ -54,7 +63,10 @@ class _ModeCheck(Check):
 
     def install(self) -> None:
         self.fetches.on_iterate.append(self.guarded(self._on_iterate))
-        self.wrap(nn.Module, "eval", lambda *args, **kwargs: self.wake())
+        self.wrap(nn.Module, "eval", self._on_eval)
+
+    def _on_eval(self, module: nn.Module) -> None:
+        self.wake()
 
     def _on_iterate(self, loader: DataLoader[Any], iterator: Any, epoch: Epoch) -> None:
         self.wake(epoch.loader)
@@ -73,7 +85,14 @@ class EvalModeCheck(_ModeCheck):
     def install(self) -> None:
         super().install()
         self._trained: set[Model] = set()  # those that have been updated in train mode
+        self._eval_calls: dict[int, Stack] = {}  # the latest, by the module's id
         self.wake()
+
+    def _on_eval(self, module: nn.Module) -> None:
+        self.wake()
+        self._eval_calls.pop(id(module), None)
+        if self.is_open and len(self._eval_calls) < _MAX_SOURCES:
+            self._eval_calls[id(module)] = calling_stack()
 
     def open(self) -> None:
         # Each model that has built a graph since its last update, and where, if only ever in eval mode.
@@ -107,6 +126,8 @@ class EvalModeCheck(_ModeCheck):
             if layers := _idle_layers(root):
                 name = model.variable or type(unwrapped(root)[0]).__name__
                 evidence = {"model": name, "layers": layers, "trained_before": trained_before}
+                if place := user_place(self._eval_calls.get(id(root), ())):
+                    evidence["eval_location"] = place["location"]
                 self._say_once({**evidence, **user_place(stacks[model])})
                 break
         every = len(self._streaks) >= min(len(self.updates.optimizers.known), 2)

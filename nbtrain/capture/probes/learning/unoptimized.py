@@ -72,39 +72,66 @@ class UpdateCheck(Check):
         self._candidates: list[_Candidate] = []
         self._frozen: set[int] = set()  # parameters that needed no gradient in the first window
         self._evidence: dict[str, Any] = {}
-        self._found_at = self._next_judgement = 0
+        self._found_at = self._next_judgement = self._looked_at = 0
 
     def install(self) -> None:
         super().install()
         self.recorder.on_catch_up.append(self.guarded(self._judge_if_due))
         self.recorder.on_stop.append(self.guarded(self._judge))
+        self.forward.models.on_meet.append(self.guarded(lambda module: self.reopen(renewed=True)))
+        self.fetches.on_iterate.append(self.guarded(self._look_for_unfrozen))
+
+    def _look_for_unfrozen(self, *epoch: object) -> None:
+        if self._frozen and self.backward.passes > 1.1 * self._looked_at:
+            self._looked_at = self.backward.passes
+            models = list(self.forward.models)[-_MAX_MODELS:]
+            trainable = {id(p) for model in models for p in model.parameters() if p.requires_grad}
+            self.reopen(renewed=bool(trainable & self._frozen - self._leaves))
 
     def open(self) -> None:
         self._sites: set[Stack] = set()
         self._leaves: set[int] = set()
-        self._with_gradient: set[int] = set()  # of the optimizers' parameters
+        self._stepped: set[int] = set()  # the parameters of the optimizers that stepped in this window
+        self._with_gradient: set[int] = set()  # those of them that had one then
+        self._last_update: dict[str, Any] = {}
+        self._in_closure = False
         self._passes = self._updates = 0
         self.listen(self.backward, "on_begin", self._on_backward)
         self.listen(self.updates, "on_begin", self._on_update)
 
     def _on_update(self, optimizer: Optimizer, index: int) -> None:
         self._updates += 1
-        self._with_gradient.update(id(p) for p in parameters_of(optimizer) if p.grad is not None)
+        parameters = parameters_of(optimizer)
+        self._stepped.update(map(id, parameters))
+        self._with_gradient.update(id(p) for p in parameters if p.grad is not None)
+        if not self._with_gradient:
+            self._last_update = {"optimizer": index, **user_place()}
 
     def _on_backward(self, roots: Sequence[Any]) -> None:
         self._passes += 1
+        self._in_closure |= bool(self.recorder.in_update)
+        if self._passes > _PASSES:
+            if self._passes == 2 * _PASSES:
+                self.close()
+                self._judge()
+            return
         stack = calling_stack()
         if stack not in self._sites and len(self._sites) < _MAX_SITES:
             self._sites.add(stack)
             with self.recorder.own_work():
                 leaves = graphs.leaves_of(graphs.nodes_of(roots))
             # A pass that differentiates its input is an attack, a saliency map or the like.
-            if all(isinstance(leaf, nn.Parameter) for leaf in leaves):
+            if graphs.all_parameters(leaves):
                 self._leaves.update(map(id, leaves))
         if self._passes == _PASSES:
-            self.close()
             with self.recorder.own_work():
                 self._find(stack)
+            idle = self._updates > 1 and not (self._with_gradient or self._in_closure)
+            if idle and self._stepped & self._leaves:
+                self.say("gradients_discarded", self._last_update)
+            # A plain mistake is judged soon, since a function's model may be gone by the next look.
+            if not self._candidates or self._evidence.get("reason") in (None, "never_stepped"):
+                self.close()
 
     def _stepping(self) -> list[Optimizer]:
         known = list(self.updates.optimizers.known.values())
@@ -146,7 +173,7 @@ class UpdateCheck(Check):
         """What tells a mistake from training only a part of the model on purpose."""
         keys, held = {each.key for each in self._candidates}, self._held()
         variables = visible_variables()
-        if self._updates and not self._with_gradient and not held & self._leaves:
+        if self._updates and not self._with_gradient and not self._stepped & self._leaves:
             return {"reason": "other_model"}
         if any(each.unregistered for each in self._candidates):
             return {"reason": "unregistered"}
@@ -163,9 +190,9 @@ class UpdateCheck(Check):
         for module in variables.values():
             if issubclass(type(module), nn.Module):
                 in_models.update(map(id, module.parameters()))
-        if self._updates and held - in_models - self._leaves - self._with_gradient:
+        if self._stepped - in_models - self._leaves - self._with_gradient:
             return {"reason": "replaced"}
-        return {"reason": "unfrozen"} if keys & thawed else {}
+        return {"reason": "unfrozen"} if keys & thawed and (trains or self._updates) else {}
 
     def _judge_if_due(self) -> None:
         if self._candidates and self.backward.passes >= self._next_judgement:
