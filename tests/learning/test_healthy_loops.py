@@ -501,6 +501,20 @@ def a_closure_and_clearing_after_the_update(s):
 
 
 @healthy
+def a_teacher_that_is_hidden_in_a_list(s):
+    s.model.teacher = [classifier().eval()]
+    s.loss = lambda x, y: functional.mse_loss(s.model(x), s.model.teacher[0](x))
+    s.train(1)
+
+
+@healthy
+def only_the_head_beside_a_frozen_parameter(s):
+    s.optimizer = sgd(s.model[4])
+    s.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(()), requires_grad=False)]})
+    s.train(1)
+
+
+@healthy
 def no_shuffle(s):
     s.loader = DataLoader(s.data, batch_size=16)
     s.train()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -39,7 +38,8 @@ def user_place(stack: Stack | None = None) -> dict[str, str]:
 
 def users_forward(layer: torch.nn.Module) -> CodeType | None:
     """The code of the layer's `forward`, if the user wrote it."""
-    code: CodeType | None = getattr(inspect.getattr_static(type(layer), "forward", None), "__code__", None)
+    forward = next(vars(kind)["forward"] for kind in type(layer).__mro__ if "forward" in vars(kind))
+    code: CodeType | None = getattr(forward, "__code__", None)
     return code if code is not None and is_users(code.co_filename) else None
 
 

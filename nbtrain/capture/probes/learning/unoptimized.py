@@ -49,7 +49,8 @@ def _unregistered(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for attribute, value in vars(module).items():
         if type(value) in (list, tuple, dict) and not attribute.startswith("_") and len(value) <= 1000:
             for key, item in value.items() if type(value) is dict else enumerate(value):
-                if isinstance(item, nn.Module):
+                # A teacher in eval mode is hidden from `parameters()` on purpose.
+                if isinstance(item, nn.Module) and getattr(item, "training", False):
                     yield f"{attribute}[{key!r}]", item
 
 
@@ -91,7 +92,7 @@ class UpdateCheck(Check):
     def open(self) -> None:
         self._sites: set[Stack] = set()
         self._leaves: set[int] = set()
-        self._stepped: set[int] = set()  # the parameters of the optimizers that stepped in this window
+        self._stepped: set[int] = set()  # the trainable parameters of this window's updates
         self._with_gradient: set[int] = set()  # those of them that had one then
         self._last_update: dict[str, Any] = {}
         self._in_closure = False
@@ -102,7 +103,7 @@ class UpdateCheck(Check):
     def _on_update(self, optimizer: Optimizer, index: int) -> None:
         self._updates += 1
         parameters = parameters_of(optimizer)
-        self._stepped.update(map(id, parameters))
+        self._stepped.update(id(p) for p in parameters if p.requires_grad)
         self._with_gradient.update(id(p) for p in parameters if p.grad is not None)
         if not self._with_gradient:
             self._last_update = {"optimizer": index, **user_place()}
