@@ -278,5 +278,7 @@ def test_a_first_group_that_is_frozen_by_its_rate_is_no_fault():
 
 def test_gradients_cleared_before_the_update():
     model = network()
-    finding = top(train(model, batches(12), after_backward=model.zero_grad), "no_gradient")
+    finding = top(
+        train(model, batches(12), after_backward=model.zero_grad), "gradients_discarded", "critical"
+    )
     assert "zero_grad()" in finding.advice
