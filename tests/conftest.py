@@ -40,21 +40,24 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def card():
+def card(monkeypatch):
     """Two simulated CUDA GPUs on a virtual clock; `tests.simulated` says how to use them."""
     from tests.simulated import simulated_card
 
     with simulated_card() as simulated:
         yield simulated
+        # Undone later, a test's patch on top of a stand-in would put that stand-in back for good.
+        monkeypatch.undo()
 
 
 @pytest.fixture
-def apple_gpu():
+def apple_gpu(monkeypatch):
     """The same simulator, as "mps"."""
     from tests.simulated import simulated_card
 
     with simulated_card(1, "mps") as simulated:
         yield simulated
+        monkeypatch.undo()
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ _PATIENCE_S = 1.0  # how long a tick waits for a boundary
 # Events are read about a hundred steps at a time, while the detector's code is in the CPU's caches. Many
 # more would set off the garbage collector.
 BATCH = 1200
+_IDLE_BATCH = BATCH * 3 // 2  # more, so that a loop with boundaries has them read there
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Recorder:
     def idle(self) -> None:
         """Called by `log` and `region`, so that code with no boundaries is kept up with too."""
         log = self.log
-        if len(log.events) > 2 * BATCH or clock.now() > self.next_tick + _PATIENCE_S:
+        if len(log.events) > _IDLE_BATCH or clock.now() > self.next_tick + _PATIENCE_S:
             try:
                 with self.own_work():
                     self._catch_up(clock.now())

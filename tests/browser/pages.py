@@ -38,12 +38,17 @@ class Watch:
         page.on("pageerror", lambda error: self._failed(error.stack or error.message))
         page.on("console", self._logged)
         page.on("request", self._requested)
+        self._loads = []
+        page.on("domcontentloaded", lambda page: self._loads.append(page.url))
 
     def _logged(self, message):
         if message.type == "error":
             self._failed(f"{message.text} ({message.location['url']})")
 
     def _failed(self, error):
+        # After a reload, JupyterLab logs this when the kernel closes a widget that only the old page knew.
+        if len(self._loads) > 1 and error.startswith("Comm not found for comm id"):
+            return
         # Notebook 7's plugins race each other as it starts, and log errors that involve only its own scripts.
         scripts = re.findall(r"(?:blob:)?http://\S+", error)
         if "notebook_core" not in error or not all("/static/notebook/" in script for script in scripts):

@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import pynvml
 
+# The shortest time over which NVML averages the utilisation.
+SAMPLE_PERIOD_MS = 1000 / 6
+
 _CONTEXT_BYTES = 400 << 20
 
 
@@ -34,12 +37,12 @@ def nvml_stand_ins(card):
     def utilization(gpu):
         queued = max(card.default_streams[gpu.index].free_at - card.now_ms, 0)
         now, done = card.now_ms, gpu.busy_ms - queued
-        then, done_then = readings.get(gpu, (now, done))
-        readings[gpu] = now, done
         if gpu.utilization is not None:
             return SimpleNamespace(gpu=gpu.utilization)
-        if now == then:
+        then, done_then = readings.setdefault(gpu, (now, done))
+        if now - then < SAMPLE_PERIOD_MS:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_DATA)
+        readings[gpu] = now, done
         return SimpleNamespace(gpu=min(max(round(100 * (done - done_then) / (now - then)), 0), 100))
 
     def guarded(name, function):

@@ -51,7 +51,7 @@ def check(tmp_path):
 
 
 def test_every_tutorial_has_a_test():
-    tested = sorted(name.split("_")[1] for name in globals() if name.startswith("test_0"))
+    tested = sorted(name[5:7] for name in globals() if name.startswith("test_") and name[5:7].isdigit())
     assert tested == [path.name[:2] for path in tutorials()]
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
+from nbtrain.capture.variables import variables_of
 from nbtrain.devices.torch_compat import set_dynamo, uncompiled
 
 Trace = Callable[[FrameType, str, Any], Any]
@@ -85,15 +85,16 @@ class Tracer:
         if ours:
             sys.settrace(self.theirs)
         frames = _stack()
-        # When a trace function returns, the copy is written back to the variables.
-        copies = sys.version_info < (3, 11) and ours and self.theirs is None
+        # Before Python 3.13, tracing may leave a copy of a frame's variables, which keeps tensors alive.
+        # Inside a trace function the copy must stay, because it is written back to the variables.
+        copies = ours and self.theirs is None
         copies = copies and not any(frame.f_code in _CALLBACKS for frame in frames)
         for frame in frames:
             followed = frame.f_trace
             if isinstance(followed, _Followed) and followed.tracer is self:
                 frame.f_trace = followed.theirs
                 if copies:
-                    _drop_snapshot(frame)
+                    variables_of(frame)  # which drops that copy
         return ours or not was_on
 
     def reclaim(self) -> None:
@@ -142,15 +143,6 @@ def _stack() -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
-
-
-def _drop_snapshot(frame: FrameType) -> None:
-    """Python 3.10 copies a traced function's variables into a dict, which would keep its tensors alive."""
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        copy = frame.f_locals
-        if sys.getrefcount(copy) <= 3:  # or the user's code holds it too, from `locals()`
-            for name in frame.f_code.co_varnames + frame.f_code.co_cellvars:
-                copy.pop(name, None)
 
 
 _CALLBACKS = (_Followed.__call__.__code__, Tracer._on_call.__code__)
