@@ -73,7 +73,7 @@ def test_each_stage_has_its_own_summary():
 def test_a_clean_verdict_says_what_it_could_not_check():
     shown = text(make_record(20, phases={"data": np.nan, "checkpoint": 0}, columns={"grad_norm": np.nan}))
     checked, unchecked = shown.partition("Checked:")[2].partition("Wall time")[0].split("Not checked:")
-    assert all(topic in checked for topic in ("validation", "saves", "slow steps", "the loss"))
+    assert all(topic in checked for topic in ("validation", "saves", "slow steps", "the loss", "zero_grad"))
     assert unchecked.strip() == (
         "waits for data (no DataLoader), slowing down (fewer than 24 steady steps), "
         "memory growth (fewer than 24 steady steps) and gradients (not measured)."

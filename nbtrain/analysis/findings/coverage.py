@@ -32,6 +32,13 @@ def checks(window: Window, ranks: int) -> tuple[list[str], list[str]]:
         "the loss": lacks("loss"),
         "gradients": lacks("grad_norm"),
     }
+    if np.nansum(window["backward_ms"]) or has("loss"):
+        # The versions that did not time saves had no learning checks either.
+        stopped = "Checking " in str(window.state.get("notes"))
+        reason = "a check was turned off" if stopped else lacks("checkpoint_ms")
+        reasons["loop bugs such as a missing zero_grad"] = reason
+        if has("data_ms"):
+            reasons["repeated batches"] = reason
     if window.state.get("host_phases_only"):
         reasons["waits for data"] = reasons["code between the phases"] = "it takes sync=True on MPS"
     if window.on_cuda:

@@ -1,4 +1,4 @@
-"""The report's account of what ran, and where: the set-up, the config and the environment."""
+"""The report's account of what ran, and where: the models and loaders, the config and the environment."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _named(thing: ModelInfo | OptimizerInfo, default: str, named: bool = True) -
     return f"{clip(variable, 30)} ({kind})" if named and variable else kind
 
 
-def setup(subject: Subject) -> Section | None:
+def training(subject: Subject) -> Section | None:
     state, meta = subject.state, subject.record.meta
     if not len(subject.rank["steps"]):
         return None
@@ -76,7 +76,7 @@ def setup(subject: Subject) -> Section | None:
     size = (training_loader(state) or {}).get("batch_size")
     names = ", ".join(_named(each, "optimizer", len(optimizers) > 1) for each in optimizers)
     hint = joined(clip(names), size and f"batches of {size}")
-    return Section("Set-up", [Facts(facts)], hint, folded=True, brief=True) if facts else None
+    return Section("Training", [Facts(facts)], hint, folded=True, brief=True) if facts else None
 
 
 def _optimizer(optimizer: OptimizerInfo) -> str:

@@ -52,7 +52,7 @@ SECTIONS: tuple[Callable[[Subject], Section | None], ...] = (
     resources.system,
     logged.values,
     logged.media,
-    context.setup,
+    context.training,
     context.config,
     context.environment,
 )
