@@ -279,3 +279,21 @@ def test_ppo_from_stable_baselines3():
     assert finding.location.startswith("collect_rollouts (stable_baselines3/")
     trained_per_second = 4 * 1536 / run.wall_ms * 1e3
     assert run.summary()["samples_per_second"] == pytest.approx(trained_per_second, rel=0.25)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("kind", "options", "updates"),
+    [
+        ("PPO", {"n_steps": 16, "batch_size": 8, "n_epochs": 3}, 24),
+        ("A2C", {}, 12),
+        ("DQN", {"learning_starts": 20}, 10),
+    ],
+)
+def test_stable_baselines3_has_a_total(kind, options, updates):
+    import stable_baselines3
+
+    agent = getattr(stable_baselines3, kind)("MlpPolicy", "CartPole-v1", device="cpu", **options)
+    with quiet() as run:
+        agent.learn(60)
+    assert run.total_steps == len(run.steps) == updates

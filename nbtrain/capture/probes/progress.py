@@ -72,8 +72,22 @@ def _product(loops: list[Loop]) -> int | None:
     return math.prod(lengths) if len(lengths) == len(loops) else None
 
 
+def _stable_baselines_updates(agent: Any) -> int:
+    """Those that `learn` has yet to make, at the first update after a rollout. 0 where they vary."""
+    kinds = {kind.__name__ for kind in type(agent).__mro__}
+    if "OffPolicyAlgorithm" in kinds and agent.train_freq.unit.value == "step":
+        rollout = agent.train_freq.frequency * agent.n_envs
+        updates = agent.gradient_steps if agent.gradient_steps >= 0 else rollout
+    elif "A2C" in kinds or ("PPO" in kinds and agent.target_kl is None):
+        rollout = agent.n_steps * agent.n_envs
+        updates = agent.n_epochs * math.ceil(rollout / agent.batch_size) if "PPO" in kinds else 1
+    else:
+        return 0
+    return int(updates * (1 + math.ceil((agent._total_timesteps - agent.num_timesteps) / rollout)))
+
+
 def _from_framework(frames: list[FrameType]) -> tuple[int, int | None, int | None] | None:
-    """The depth of Trainer's or Lightning's frame, the steps to come with this one, and the epochs."""
+    """The depth of a training framework's frame, the steps to come with this one, and the epochs."""
     for depth, frame in enumerate(frames):
         name, file = frame.f_code.co_name, frame.f_code.co_filename.replace("\\", "/")
         if name == "_inner_training_loop" and file.endswith("transformers/trainer.py"):
@@ -86,6 +100,13 @@ def _from_framework(frames: list[FrameType]) -> tuple[int, int | None, int | Non
             epochs = trainer.max_epochs - trainer.current_epoch if trainer.max_steps < 0 else 0
             if trainer.fit_loop.max_epochs is None or getattr(trainer, "max_time", None):
                 total = 0
+        elif name == "learn" and file.endswith("_policy_algorithm.py"):
+            done, total, epochs = 0, _stable_baselines_updates(variables_of(frame)["self"]), 0
+        elif name == "_do_fit" and file.endswith("fastai/learner.py"):
+            learner = variables_of(frame)["self"]
+            done, epochs = learner.iter, learner.n_epoch - learner.epoch
+            irregular = {"GradientAccumulation", "LRFinder", "ShortEpochCallback"}
+            total = learner.n_iter * epochs * irregular.isdisjoint(type(cb).__name__ for cb in learner.cbs)
         else:
             continue
         left = int(total - done) if done < total <= MAX_TOTAL else None
@@ -261,6 +282,7 @@ class ProgressProbe(Probe):
         plan = _Plan(look, not self._prompt, look.loops[0].node if look.loops else None, stage=stage)
         if framework is not None:
             (_, left, plan.epochs), repeats, plan.first = framework, _product(look.loops), None
+            plan.late &= bool(look.loops)  # its own count holds from any step
             self._add(plan, look.step, left and repeats and left * repeats)
         elif not look.loops or (self._rule < _UPDATE and self._may_update(look.loops[0].node)):
             plan.first = None
