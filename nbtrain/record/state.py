@@ -64,7 +64,7 @@ class ModelInfo(TypedDict, total=False):
     name: str  # class name, under any DDP or compile wrapper
     variable: str  # the user's own name for it
     parameters: int
-    trainable: int
+    trainable: int  # the most that were, at any time
     dtype: str  # of the first parameter: "float32"
     autocast: str | None  # the first autocast dtype that it ran under
     compiled: bool

@@ -86,6 +86,7 @@ class ForwardProbe(Probe):
         self.stacks: dict[Line, Stack] = {}
 
     def install(self) -> None:
+        self.recorder.on_totals.append(self.guarded(self.models.count_trainable))
         self._is_tracing = self.optional(
             torch_compat.IS_JIT_TRACING, "Calls under torch.jit.trace count as forward passes", bool
         )

@@ -37,12 +37,16 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_CHILDREN)
 
 
+def _trainable(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+
+
 def _describe(module: nn.Module, parameters: list[nn.Parameter], variable: str | None) -> ModelInfo:
     inner, wrapper = unwrapped(module)
     info = ModelInfo(
         name=type(inner).__name__,
         parameters=sum(parameter.numel() for parameter in parameters),
-        trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        trainable=_trainable(parameters),
         dtype=str(parameters[0].dtype).removeprefix("torch."),
         autocast=None,
         compiled=any(map(is_compiled, module.modules())),
@@ -104,6 +108,16 @@ class Models:
         for listener in self.on_meet if old is None else ():
             listener(module)
         return model
+
+    def count_trainable(self) -> None:
+        """Keep the most that has been trainable, since fine-tuning unfreezes layers as it goes."""
+        described = self._recorder.rank.state.get("models", [])
+        for model in self._at_hand():
+            if model.index is not None and (module := model.module()) is not None:
+                info = described[model.index]
+                if info["trainable"] < info["parameters"]:
+                    now = min(_trainable(module.parameters()), info["parameters"])
+                    info["trainable"] = max(info["trainable"], now)
 
     def before_move(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if (model := self.known.get(id(module))) is not None:
