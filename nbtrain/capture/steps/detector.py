@@ -249,7 +249,7 @@ class StepDetector:
             and not following.trains
             and (following.stack == segment.stack or passes.function_of(following, namer) == function)
         )
-        passes.book(segment, place, first=first, last=not goes_on)
+        passes.book(segment, place, namer, first=first, last=not goes_on)
         # A prefetcher's loader runs out before its last batch has been used.
         if not goes_on or (ends and following is not None and following.fetches):
             self._passes = None
@@ -370,7 +370,7 @@ class StepDetector:
         own_loader = loaders_of(earlier).isdisjoint(loaders_of(first_step))
         related = first_step.module in (0, earlier.module)
         place = passes.judge(earlier, self.rows.namer, own_loader=own_loader, ever_trained=related)
-        passes.book(earlier, place, first=True, last=True)
+        passes.book(earlier, place, self.rows.namer, first=True, last=True)
 
     def _settle_explicit(self, segment: Segment) -> None:
         if segment.opens:
@@ -409,7 +409,6 @@ class StepDetector:
             loaders = loaders_of(aside)
             own_loader = self._epochs.trained.isdisjoint(loaders)
             if step is not None and step.trains and (not aside.train_mode or (loaders and own_loader)):
-                passes.book(
-                    aside, passes.judge(aside, self.rows.namer, own_loader=own_loader), first=True, last=True
-                )
+                place = passes.judge(aside, self.rows.namer, own_loader=own_loader)
+                passes.book(aside, place, self.rows.namer, first=True, last=True)
             into.add(aside.totals)

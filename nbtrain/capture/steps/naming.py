@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+from collections import Counter
 from types import CodeType
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def meaning_of(function: str) -> str | None:
 
 def _passes_on(code: CodeType) -> bool:
     """A lambda, a comprehension, or a decorator's wrapper: its name says nothing."""
-    return code.co_name.startswith("<") or (
+    return code.co_name.startswith(("<", "wrapper", "wrapped")) or (
         code.co_flags & _PASS_THROUGH == _PASS_THROUGH and not code.co_argcount
     )
 
@@ -82,10 +83,14 @@ class Namer:
         self._loop: dict[int, CodeType] = {}  # by id, because code objects are slow to hash
         # Functions that were seen to validate, to generate or to save, as their names promise.
         self._proven: dict[int, tuple[CodeType, Place]] = {}
+        # For each place of passes: the samples in the short gaps between them, and those outside it.
+        self.samples_between: Counter[Place] = Counter()
+        self.samples_elsewhere: Counter[Place] = Counter()
 
     def fork(self) -> Namer:
         twin = Namer()
         twin._loop, twin._proven = dict(self._loop), dict(self._proven)
+        twin.samples_between, twin.samples_elsewhere = +self.samples_between, +self.samples_elsewhere
         return twin
 
     def add_loop(self, stack: Stack) -> None:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from nbtrain.capture.events import BACKWARD, COMM, DATA, EVAL, FORWARD, OPTIMIZER, OTHER
 from nbtrain.capture.steps.naming import INFERENCE, VALIDATION, Namer, Place
 from nbtrain.capture.steps.segments import Segment
+from nbtrain.capture.steps.totals import ENOUGH_SAMPLES, Gap
 
 _WORK = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, OTHER)
+# Short gaps between passes are named apart once this share of their samples is in another place.
+_ELSEWHERE_SHARE = 0.2
 
 
 def function_of(segment: Segment, namer: Namer) -> Place:
@@ -52,14 +55,30 @@ def judge(
     return place
 
 
-def book(segment: Segment, place: Place, *, first: bool, last: bool) -> None:
+def _leaves(gap: Gap, place: Place, namer: Namer) -> bool:
+    """Whether the time between two passes went elsewhere, as to an environment between two actions."""
+    (file, line), stacks = place.line, gap[4] or []
+    elsewhere = sum(
+        not any(code.co_filename == file and line in (code.co_firstlineno, number) for code, number in stack)
+        for stack in stacks
+    )
+    if len(stacks) >= ENOUGH_SAMPLES:
+        return elsewhere > 0
+    if stacks:
+        namer.samples_between[place] += len(stacks)
+        namer.samples_elsewhere[place] += elsewhere
+    return namer.samples_elsewhere[place] > _ELSEWHERE_SHARE * namer.samples_between[place]
+
+
+def book(segment: Segment, place: Place, namer: Namer, *, first: bool, last: bool) -> None:
     """Take its time out of the training phases, so that it distorts neither the typical step nor its memory.
 
     What follows the `last` of a run of passes is not known to belong to them.
     """
     totals = segment.totals
-    tail = totals.gaps[segment.tail :] if last else []
-    ms = totals.move(_WORK, EVAL if place.part == "eval" else OTHER, tail)
+    end = segment.tail if last else len(totals.gaps)
+    between = [] if place.part == "eval" else [gap for gap in totals.gaps[:end] if _leaves(gap, place, namer)]
+    ms = totals.move(_WORK, EVAL if place.part == "eval" else OTHER, between + totals.gaps[end:])
     rare = totals.more
     rare.spend(place, first, ms)
     if place.part != "eval":

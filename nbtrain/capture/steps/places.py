@@ -8,7 +8,7 @@ from nbtrain.capture.durations import Durations
 from nbtrain.capture.events import OTHER
 from nbtrain.capture.source_lines import Line, Stack, code_of, label_of
 from nbtrain.capture.steps.naming import Call, Namer, Place
-from nbtrain.capture.steps.totals import Gap, Totals
+from nbtrain.capture.steps.totals import ENOUGH_SAMPLES, Gap, Totals
 from nbtrain.record.model import RankRecord
 from nbtrain.record.schema import PHASES
 
@@ -16,9 +16,7 @@ _MAX_GAPS = 200
 _MAX_PLACES_IN_GAP = 64
 # Shorter gaps get no place: a sample rarely falls into one.
 _MIN_NAMED_MS = 0.2
-# A gap with this many samples of its own needs no others to be explained.
-_ENOUGH_SAMPLES = 3
-# It is a pause if it is also this many times as long as that gap usually is.
+# A gap with enough samples is a pause if it is also this many times as long as that gap usually is.
 _PAUSE_FACTOR = 5
 # Warm-up is looked for in the first steps, so each of them has rows of its own.
 _DETAILED_STEPS = 400
@@ -159,15 +157,16 @@ class Places:
         """Returns how much of the gap is still `other`, and how much of that still has no place."""
         _, _, ms, host_ms, stacks = gap
         assert stacks is not None
-        long = len(stacks) >= _ENOUGH_SAMPLES
+        long = len(stacks) >= ENOUGH_SAMPLES
         usual = stats.durations.total / stats.durations.count if stats.durations.count else 0.0
         other = rest = ms
         for place, share in self._divide(
             gap, "other", "pause" if long and ms > _PAUSE_FACTOR * usual else "code"
         ).items():
-            if place.kind == "code" and not long:
-                if place in stats.samples or len(stats.samples) < _MAX_PLACES_IN_GAP:
-                    stats.samples[place] += max(round(share / ms * len(stacks)), 1) if ms else 1
+            if place.part == "other" and not long:
+                code = place._replace(kind="code")
+                if code in stats.samples or len(stats.samples) < _MAX_PLACES_IN_GAP:
+                    stats.samples[code] += max(round(share / ms * len(stacks)), 1) if ms else 1
                 continue
             rest -= share
             totals.more.spend(place, place.kind in ("pause", "code"), share)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from nbtrain.capture.events import OTHER
+from nbtrain.capture.source_lines import NOWHERE, Stack
 from nbtrain.capture.steps.segments import Segment
 from nbtrain.capture.steps.totals import Totals
 
 _MAX_FUNCTIONS = 64
+_MAX_SAMPLES = 1000
 
 
 class Provisional:
@@ -14,10 +17,12 @@ class Provisional:
     def __init__(self) -> None:
         self._sums: list[Segment] = []  # one for each run of passes from the same function
         self._steps: list[Totals] = []  # the latest, which are not in the sum yet
+        self._samples: list[tuple[int, Stack]] = []  # from between passes, each with its place in the sums
 
     def fork(self) -> Provisional:
         twin = Provisional()
         twin._sums, twin._steps = [each.copy() for each in self._sums], self._steps[:]
+        twin._samples = self._samples[:]
         return twin
 
     def add_step(self, step: Segment) -> None:
@@ -35,6 +40,9 @@ class Provisional:
         same = last is not None and [code for code, _ in last.stack] == [code for code, _ in segment.stack]
         if last is not None and (same or not segment.forwards or len(sums) >= _MAX_FUNCTIONS):
             tail = [] if segment.forwards or segment.exhausted else last.totals.gaps
+            for gap in () if tail or len(self._samples) >= _MAX_SAMPLES else last.totals.gaps:
+                if gap[4] is not None:
+                    self._samples += [(len(sums) - 1, stack) for stack in gap[4]]
             last.add(segment, rows=False)
         else:
             tail, last = [], segment.copy(rows=False)
@@ -51,5 +59,12 @@ class Provisional:
 
     def take(self) -> list[Segment]:
         self.sum_up()
-        sums, self._sums = self._sums, []
+        sums, samples, self._sums, self._samples = self._sums, self._samples, [], []
+        for index, each in enumerate(sums):
+            if stacks := [stack for owner, stack in samples if owner == index]:
+                # One gap stands for all those between its passes.
+                totals = each.totals
+                ms = totals.times[OTHER] - sum(gap[2] for gap in totals.gaps)
+                host_ms = totals.host[OTHER] - sum(gap[3] for gap in totals.gaps)
+                totals.gaps, each.tail = [(NOWHERE, NOWHERE, ms, host_ms, stacks), *totals.gaps], 1
         return sums

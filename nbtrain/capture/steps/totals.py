@@ -21,6 +21,8 @@ Gap = tuple[Line, Line, float, float, list[Stack] | None]
 # One optimizer step: the optimizer's index, the loss, the gradient norm and each group's learning rate.
 Update = tuple[int, float | None, float | None, list[float]]
 
+# A gap with this many samples of its own needs no others to be explained.
+ENOUGH_SAMPLES = 3
 MAX_GROUPS = 32
 _MAX_UPDATES = 1024
 _COMBINED: dict[str, Any] = {
@@ -227,5 +229,6 @@ class Totals:
                     times[phase] = kept if phase == OTHER else 0.0
                 times[to] += ms
                 moved = ms if ms == ms else moved
-        self.gaps = keeping
+        if OTHER in phases:
+            self.gaps = keeping
         return moved
