@@ -20,6 +20,7 @@ TRAINING = ("data", "forward", "backward", "optimizer", "comm", "other")
 DEEP_DIVES = "deep dives"
 OWN_START = "in the first steps"
 UNTIMED = "not in a timed step"
+_DEFINITIONS = ("def ", "async def ", "@")
 _EDGES = {"before": "before the first step", "after": "after the last step"}
 
 
@@ -50,6 +51,7 @@ class Breakdown:
         self.steps = _phase_times(window)
         self.timed: Flags = np.isfinite(window["step_ms"]) | np.isfinite(window["host_step_ms"])
         self._items: dict[tuple[str, str | None], Item] = {}
+        self._take_out_later_setups()
         excess = self._take_out_excess()
         self._book_steps(excess)
         if window.is_whole_run:
@@ -103,7 +105,7 @@ class Breakdown:
     def places_in(self, rows: Flags) -> list[Item]:
         """The places in `other` that have most of their time in these steps, the costliest first."""
         places = self._places
-        inside = (places["when"] == "step") & (places["part"] == "other") & (places["kind"] != "passes")
+        inside = _own_code(places)
         inside[inside] = rows[places["row"][inside]]
         spent: dict[str, float] = defaultdict(float)
         for location, ms in zip(places["location"][inside], places["ms"][inside].tolist(), strict=True):
@@ -126,6 +128,23 @@ class Breakdown:
                 outside_ms=known.outside_ms + item.outside_ms,
             )
         self._items[item.part, item.location] = item
+
+    def _take_out_later_setups(self) -> None:
+        """Making the next stage's model and loaders joins the last step of the stage before."""
+        last, places = self._window.ends_stage, self._places
+        if not last.any() or "other" not in self.steps:
+            return
+        # What also runs in other steps, such as a plot after each epoch, stays.
+        whole = {item.location: item.ms for item in _grouped(places, _own_code(places))}
+        between = self._movable(last)[0]
+        for item in _grouped(places, between):
+            if item.ms >= 0.8 * whole[item.location]:
+                for index in np.flatnonzero(between & (places["location"] == item.location)).tolist():
+                    row = places["row"][index]
+                    ms = min(float(places["ms"][index]), float(self.steps["other"][row]))
+                    self._add(replace(_item(places, index), part="setup", ms=ms))
+                    self.steps["other"][row] -= ms
+                    places["ms"][index] = 0.0
 
     def _take_out_excess(self) -> Floats:
         """Cut the steps that warm-up or a deep dive slowed down to a usual one, and give what was cut."""
@@ -155,7 +174,7 @@ class Breakdown:
     def _movable(self, slowed: Flags) -> tuple[Flags, Flags]:
         """The slowed steps' places in `other`: those that may be warm-up, and pauses that recur later."""
         places = self._places
-        own = (places["when"] == "step") & (places["part"] == "other") & (places["kind"] != "passes")
+        own = _own_code(places)
         early = own.copy()
         early[own] = slowed[places["row"][own]]
         pauses = own & (places["kind"] == "pause")
@@ -299,7 +318,33 @@ def _read_places(window: Window) -> Arrays:
     places["row"] = np.minimum(np.searchsorted(steps, places["step"]), max(len(steps) - 1, 0))
     in_window = steps[places["row"]] == places["step"] if len(steps) else False
     kept = np.where(places["when"] == "step", in_window, window.is_whole_run) & (places["ms"] > 0)
-    return {name: column[kept] for name, column in places.items()}
+    return _join_first_calls({name: column[kept] for name, column in places.items()})
+
+
+def _join_first_calls(places: Arrays) -> Arrays:
+    """A slow function's first call is recorded as a pause. Join it to later calls that are as slow."""
+    kinds, locations, codes = places["kind"], places["location"], places["code"]
+    pauses = np.flatnonzero((kinds == "pause") & (places["when"] == "step"))
+    if not len(pauses):
+        return places
+    each_ms = places["ms"] / np.maximum(places["count"], 1)
+    calls = np.flatnonzero((kinds == "code") & (2 * each_ms >= each_ms[pauses].min()))
+    slowest = {
+        locations[index].rpartition(", line")[0]: index
+        for index in calls[np.argsort(each_ms[calls])].tolist()
+        if codes[index].startswith(_DEFINITIONS)
+    }
+    for index in pauses.tolist():
+        call = slowest.get(locations[index].rpartition(", line")[0])
+        if call is not None and each_ms[index] <= 2 * each_ms[call]:
+            kinds[index], locations[index], codes[index] = "code", locations[call], codes[call]
+    return places
+
+
+def _own_code(places: Arrays) -> Flags:
+    """The places in the steps' `other`, less the passes with no gradient."""
+    own: Flags = (places["when"] == "step") & (places["part"] == "other") & (places["kind"] != "passes")
+    return own
 
 
 def _item(places: Arrays, index: int) -> Item:
@@ -307,7 +352,7 @@ def _item(places: Arrays, index: int) -> Item:
         places[name][index] for name in ("part", "location", "count", "ms", "kind", "code")
     )
     # The first line of a function says no more than its name.
-    code = "" if code.startswith(("def ", "async def ", "@")) else code
+    code = "" if code.startswith(_DEFINITIONS) else code
     return Item(part if part in PARTS else "other", location or None, int(count), float(ms), kind, code)
 
 

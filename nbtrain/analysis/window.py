@@ -83,6 +83,11 @@ class Window:
         return [slice(*pair) for pair in pairwise(edges)]
 
     @cached_property
+    def ends_stage(self) -> Flags:
+        """The steps after which another stage begins."""
+        return np.diff(self["stage"], append=self["stage"][-1:]) > 0
+
+    @cached_property
     def train_ms(self) -> Floats:
         """Each step's time without the validation, saves and rollouts that fell inside it."""
         return without(self["step_ms"], self["eval_ms"], self["checkpoint_ms"], self["inference_ms"])
@@ -178,6 +183,10 @@ class Stage(Window):
     @property
     def is_whole_run(self) -> bool:
         return False
+
+    @cached_property
+    def ends_stage(self) -> Flags:
+        return self._whole.ends_stage[self._slice]
 
     @cached_property
     def places(self) -> Arrays:

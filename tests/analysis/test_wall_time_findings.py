@@ -5,7 +5,7 @@ import pytest
 
 from nbtrain.session.run import Run
 from tests.analysis.reading import findings_of, kinds, top, with_places
-from tests.analysis.test_breakdown import PLOT, SAVE, STEP, VALIDATE, exact, longer
+from tests.analysis.test_breakdown import PLOT, SAVE, STEP, VALIDATE, exact, located, longer
 from tests.analysis.test_time_findings import with_system
 from tests.records import join_ranks, make_rank, make_record
 
@@ -185,3 +185,27 @@ def test_a_function_called_before_backward_is_not_taken_for_the_loss(code, blame
     assert (finding.kind, finding.location) == ("other_heavy", PLOT)
     assert ("The loss and metrics" in finding.advice) == blames_the_loss
     assert "gap share" not in str(Run(record))
+
+
+def test_growth_is_not_measured_from_a_first_step_that_did_less():
+    other = np.where(STEP == 0, 0.5, 20 + STEP / 5)
+    assert top(exact(phases={"other": other}), "slowing_down").evidence["first_ms"] == pytest.approx(8.4)
+
+
+def test_a_slow_functions_first_call_is_one_of_its_calls():
+    record = exact(phases={"other": 0.9 + 500 * (STEP % 50 == 49) + 5000 * (STEP == 120)})
+    later = [(step, "other", "code", PLOT, 500) for step in (99, 149, 199)]
+    first, stall = "plot (cell 1, line 8)", "plot (cell 1, line 9)"
+    with_places(record, (49, "other", "pause", first, 500), (120, "other", "pause", stall, 5000))
+    for step, part, kind, location, ms in later:
+        record.ranks[0]["places"].add(
+            step=step,
+            when="step",
+            part=part,
+            kind=kind,
+            location=location,
+            code="def plot():",
+            count=1,
+            ms=ms,
+        )
+    assert located(record) == {("other", PLOT): (4, 2000), ("other", stall): (1, 5000)}

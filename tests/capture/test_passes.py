@@ -1,12 +1,18 @@
 """Time outside the training phases is called validation only on evidence, and else is named by its place."""
 
 import math
+import sys
+import threading
 import time
 
 import pytest
 import torch
 from pytest import approx  # noqa: PT013
 
+from nbtrain.capture import active, stack_sampler
+from nbtrain.capture.events import Kind
+from nbtrain.capture.source_lines import calling_stack
+from nbtrain.devices import clock
 from tests.contract.counting import calls_per_step
 from tests.loops import Net, loader, mse, quiet, train
 
@@ -210,3 +216,118 @@ def test_a_test_after_several_epochs_stays_out_of_the_rate(parts, epochs, mean_m
             train(model, batches, optimizer)
         estimate_loss(model, wait)
     assert run.summary()["mean_step_ms"] == approx(mean_ms)
+
+
+def sampled(wait, ms):
+    """Wait, with the sample that the sampler's thread would take in each 10 ms of a real clock."""
+    for _ in range(max(ms // 10, 1)):
+        wait(min(ms, 10))
+        active.recorders[-1].log.add(Kind.SAMPLE, (clock.now() - 1e-4, calling_stack()))
+
+
+def named(run):
+    rows = run.breakdown.dropna(subset="location")
+    return rows.groupby(["part", rows.location.str.partition(" (")[0]]).total_ms.sum().round().to_dict()
+
+
+def test_what_follows_a_validation_loader_keeps_its_name(parts):
+    wait, model, optimizer = parts
+
+    def validate():
+        with torch.no_grad():
+            for x, _ in loader(2):
+                model(x)
+        sampled(wait, 50)  # a slow metric
+
+    def plot():
+        sampled(wait, 300)
+
+    batches = loader(3)
+    with quiet() as run:
+        for _ in range(3):
+            train(model, batches, optimizer)
+            validate()
+            plot()
+        train(model, batches, optimizer)
+    assert named(run) == {("eval", "validate"): 3 * 70, ("other", "plot"): 3 * 300}
+
+
+@pytest.mark.parametrize("env_ms", [4, 40])
+def test_an_environments_time_is_not_the_acting_functions(parts, env_ms):
+    wait, model, optimizer = parts
+
+    def act():
+        with torch.no_grad():
+            model.eval()(torch.ones(1, 4))
+        model.train()
+
+    def advance():
+        sampled(wait, env_ms)
+
+    batches = list(loader(1))
+    with quiet() as run:
+        for turn in range(48):
+            act()
+            advance()
+            if turn >= 8 and turn % 8 == 7:
+                train(model, batches, optimizer)
+    found = named(run)
+    assert found["other", "act"] == 48 * 10
+    assert found["other", "advance"] + found["setup", "advance"] == 48 * env_ms
+
+
+def test_making_the_next_model_is_set_up(ticking):
+    def prepare():
+        sampled(ticking.wait, 500)
+        model = Net(ticking.wait, forward_ms=10)
+        return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def plot():
+        sampled(ticking.wait, 100)
+
+    with quiet() as run:
+        for _ in range(3):
+            model, optimizer = prepare()
+            for _ in range(2):
+                train(model, loader(10), optimizer)
+                plot()
+    assert named(run) == {("setup", "prepare"): 1500, ("other", "plot"): 500, ("teardown", "plot"): 100}
+    assert [each["mean_step_ms"] for each in run.summary()["stages"]] == approx([20, 20, 15])
+    assert (run.findings[0].kind, run.findings[0].gain) == ("setup_heavy", approx(1600 / 2700))
+
+
+def test_unfrozen_layers_count_as_trainable():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with quiet() as run:
+        train(model, loader(2), optimizer)
+        model[0].weight.requires_grad_()
+        train(model, loader(2), optimizer)
+    (info,) = run.meta["ranks"][0]["models"]
+    assert info["trainable"] == info["parameters"] - 4
+
+
+def test_the_switch_interval_is_cut_only_while_the_sampler_sleeps():
+    usual, seen = sys.getswitchinterval(), set()
+    with quiet():
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline and not seen - {usual}:
+            time.sleep(0.005)
+            seen.add(sys.getswitchinterval())
+    assert min(seen) < usual or stack_sampler._runs_users_threads(threading.get_ident())
+    assert sys.getswitchinterval() == usual
+
+
+def test_the_switch_interval_is_left_alone_beside_the_users_threads():
+    usual, seen, done = sys.getswitchinterval(), set(), threading.Event()
+    prefetcher = threading.Thread(target=lambda: done.wait())
+    prefetcher.start()
+    try:
+        with quiet():
+            for _ in range(40):
+                time.sleep(0.005)
+                seen.add(sys.getswitchinterval())
+    finally:
+        done.set()
+        prefetcher.join()
+    assert seen == {usual}

@@ -204,4 +204,6 @@ def _growth(times: Floats, min_ms: float, early_ms: float) -> tuple[float, float
     pauses = times > 2 * trend + rises[-1] + SLOW_MS
     few = max(len(times) // 50, 3)
     first_ms, last_ms = min(float(times[:few].min()), early_ms), float(np.median(times[-few:]))
+    # A step far below the trend did other work, as the first does where each step begins with a rollout.
+    first_ms = max(first_ms, float(levels[0] - 2 * max(rises[0], rises.mean())))
     return first_ms, last_ms, np.fmax(np.where(pauses, trend, times) - first_ms, 0.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,17 +81,20 @@ def setup_heavy(window: Window, meta: Meta) -> Finding | None:
     if not len(window) or not window.is_whole_run:
         return None
     breakdown = window.derive(Breakdown)
-    items = [item for item in breakdown.of("setup", "teardown", "data", "forward") if item.outside_ms]
+    items = [replace(item, outside_ms=item.ms) for item in breakdown.of("setup")]
+    items += [item for item in breakdown.of("teardown", "data", "forward") if item.outside_ms]
+    items.sort(key=lambda item: -item.outside_ms)
     ms = sum(item.outside_ms for item in items)
     share = breakdown.share(ms)
     # After an error or an interrupt, the rest of the run that would have paid for it is missing.
     if share < SETUP_SHARE or ms < MIN_SETUP_MS or window.state.get("status") in ("failed", "interrupted"):
         return None
     after_ms = breakdown.parts.get("teardown", 0.0)
+    before = "before each stage's first step" if len(window.stages) > 1 else "before the first step"
     if breakdown.share(min(after_ms, ms - after_ms)) >= 0.005:
-        when = "before the first step and after the last"
+        when = f"{before} and after the last"
     else:
-        when = "after the last step" if after_ms > ms / 2 else "before the first step"
+        when = "after the last step" if after_ms > ms / 2 else before
     evidence: dict[str, Any] = {"share": share, "before_ms": ms - after_ms, "after_ms": after_ms}
     named = [item for item in items if item.kind and item.outside_ms >= 0.15 * ms]
     return Finding(
@@ -98,8 +102,8 @@ def setup_heavy(window: Window, meta: Meta) -> Finding | None:
         "info",
         f"{share:.0%} of {breakdown.base} ({format_ms(ms)}) is {when}{name_places(breakdown, named, ms)}.",
         evidence,
-        "It is paid once, so it matters less in a longer run. If you run this often, move it to a cell of "
-        "its own, or cache its result.",
+        f"It is paid once{' a stage' * (len(window.stages) > 1)}, so it matters less in a longer run. If you "
+        "run this often, move it to a cell of its own, or cache its result.",
         named[0].location if named else None,
         gain_ms=ms / len(window),
     )
