@@ -8,7 +8,8 @@ import linecache
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from sys import _getframe
 from types import CodeType, FrameType
@@ -52,17 +53,20 @@ def calling_line(skip: int = 2) -> Line:
     return filename, frame.f_lineno or 0
 
 
-def stack_from(frame: FrameType | None) -> Stack:
-    """The frames outside torch and nbtrain, up to the user's cell or script."""
+def stack_of(frames: Iterable[FrameType]) -> Stack:
+    """Those outside torch and nbtrain, from the innermost up to the user's cell or script."""
     stack = []
-    while frame is not None:
+    for frame in frames:
         code = frame.f_code
         if not _is_plumbing[code.co_filename]:
             stack.append((code, frame.f_lineno or 0))
             if code.co_name == "<module>" and is_users(code.co_filename):
                 break
-        frame = frame.f_back
     return tuple(stack)
+
+
+def stack_from(frame: FrameType) -> Stack:
+    return stack_of(each for each, _ in traceback.walk_stack(frame))
 
 
 def calling_stack() -> Stack:

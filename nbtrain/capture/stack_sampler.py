@@ -13,7 +13,8 @@ import time
 
 from nbtrain.capture.events import OTHER, Kind
 from nbtrain.capture.recorder import Recorder
-from nbtrain.capture.source_lines import is_users, stack_from
+from nbtrain.capture.source_lines import is_users, stack_of
+from nbtrain.capture.thread_frames import frames_of
 from nbtrain.devices import clock
 
 # Each sample takes the GIL from the training for a moment, so they thin out as the run grows old.
@@ -45,7 +46,6 @@ def _runs_users_threads(training: int | None) -> bool:
     """They would share the GIL with the training in another way than they do unmeasured."""
     if training != threading.main_thread().ident:
         return True
-    # By what each was started with: reading the frames of threads that come and go is not safe.
     for thread in threading.enumerate():
         code = getattr(getattr(thread, "_target", None) or thread.run, "__code__", None)
         if code is None or is_users(code.co_filename) or code.co_name in _POOL_WORKERS:
@@ -93,10 +93,8 @@ class StackSampler:
                 # Samples are spaced in real time, so they say nothing about a virtual clock's.
                 if clock.now is time.perf_counter:
                     between += 0.1 * ((log.phase == OTHER) - between)
-                    if log.phase == OTHER and log.thread is not None:
-                        now, frame = clock.now(), sys._current_frames().get(log.thread)
-                        stack = stack_from(frame)
-                        del frame
+                    if log.phase == OTHER and (thread := log.thread) is not None:
+                        now, stack = clock.now(), stack_of(frames_of(thread))
                         # A call that holds the GIL, such as gc.collect(), delays this thread until it
                         # returns. The late sample then stands for all those that were missed.
                         for missed in reversed(range(max(int((now - slept) / interval), 1))):

@@ -7,7 +7,6 @@ import contextlib
 import re
 import sys
 import threading
-import traceback
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -21,6 +20,7 @@ from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source_code import UNKNOWN, ProfiledCode, Scope, statements_around
 from nbtrain.capture.source_lines import describe, is_users
 from nbtrain.capture.steps.reported import PRINTED, WATCHED, Reported
+from nbtrain.capture.thread_frames import frames_of
 from nbtrain.capture.variables import user_frames
 
 MAX_PRINTED_NAMES = 100
@@ -235,7 +235,7 @@ class WatchProbe(_VariableProbe):
         while not stop.wait(_RETURN_POLL_S):
             with self._lock, contextlib.suppress(Exception):
                 if self._frames and (thread := self.log.thread) is not None:
-                    self._release([frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])])
+                    self._release(frames_of(thread))
 
     def _note_missing(self) -> None:
         if missing := [name for name in self._expressions if name not in self._found]:

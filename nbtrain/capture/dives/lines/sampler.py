@@ -6,13 +6,13 @@ for what runs rarely and long: validation, a checkpoint, the code after the loop
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 
 from nbtrain.capture.source_lines import Line, is_users
+from nbtrain.capture.thread_frames import frames_of
 
 INTERVAL_MS = 20
 _MAX_STACKS = 5000
@@ -38,14 +38,13 @@ class Sampler:
             self._thread.join()
 
     def _stack(self) -> tuple[Line, ...]:
-        lines, frame = [], sys._current_frames().get(self._target)
-        while frame is not None:
+        lines = []
+        for frame in frames_of(self._target):
             filename = frame.f_code.co_filename
             if filename not in self._is_users:
                 self._is_users[filename] = is_users(filename)
             if self._is_users[filename] and frame.f_lineno:
                 lines.append((filename, frame.f_lineno))
-            frame = frame.f_back
         return tuple(lines)
 
     def _run(self) -> None:
