@@ -42,3 +42,19 @@ def interleaved(*sides: Callable[[], float], rounds: int = 9) -> list[float]:
         side()
     samples = [[side() for side in sides] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def added(plain: Callable[[], float], *sides: Callable[[], float], rounds: int) -> list[float]:
+    """The median of `plain`, and of what each side adds to the plain turns just before and after it.
+
+    For differences that are smaller than the machine's drift from one round to the next.
+    """
+    for side in (plain, *sides):
+        side()
+    plains, extras = [plain()], [[] for _ in sides]
+    for _ in range(rounds):
+        for side, extra in zip(sides, extras, strict=True):
+            value = side()
+            plains.append(plain())
+            extra.append(value - statistics.mean(plains[-2:]))
+    return [statistics.median(values) for values in (plains, *extras)]

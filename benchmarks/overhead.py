@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing
 import socket
 import statistics
@@ -17,12 +18,12 @@ import torch
 from torch import nn
 
 import nbtrain
-from benchmarks.harness import Result, interleaved, seconds_per_call
+from benchmarks.harness import Result, added, interleaved, seconds_per_call
 
 QUIET = {"live": False, "report": False}
 CALLS = 20_000
 STEPS = 300
-ROUNDS = 31
+ROUNDS = 41
 
 IMPORTS = """
 import time
@@ -39,9 +40,9 @@ print(middle - start, time.perf_counter() - middle)
 
 def _ratio(name: str, ours: float, theirs: float, target: float, unit: str = "µs") -> Result:
     scale = {"µs": 1e6, "ms": 1e3}[unit]
-    return Result(
-        name, ours / theirs, target, detail=f"{ours * scale:.3g} {unit} against {theirs * scale:.4g} {unit}"
-    )
+    # A cost that is lost in the noise meets no target.
+    ratio = ours / theirs if min(ours, theirs) > 0 else math.nan
+    return Result(name, ratio, target, detail=f"{ours * scale:.3g} {unit} against {theirs * scale:.4g} {unit}")
 
 
 def _regions() -> Result:
@@ -155,11 +156,11 @@ def _steps(layers: int, targets: tuple[float, float]) -> list[Result]:
 
     with _traceml(layers) as traced:
         sides = (epoch, lambda: profiled(grad_norms=False, memory=False), profiled, traced)
-        plain, phases, defaults, traceml = interleaved(*sides, rounds=ROUNDS)
+        _, phases, defaults, traceml = added(*sides, rounds=ROUNDS)
     step = "a step" if layers == 2 else f"a step of {layers} layers"
     return [
-        _ratio(f"Added to {step}, phases only / TraceML", phases - plain, traceml - plain, targets[0]),
-        _ratio(f"Added to {step}, all defaults / TraceML", defaults - plain, traceml - plain, targets[1]),
+        _ratio(f"Added to {step}, phases only / TraceML", phases, traceml, targets[0]),
+        _ratio(f"Added to {step}, all defaults / TraceML", defaults, traceml, targets[1]),
     ]
 
 

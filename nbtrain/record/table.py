@@ -156,7 +156,7 @@ class Table:
             rows = len(array)
             if kind == "float" and np.isnan(array).all():
                 continue
-            if kind != "flag" or array.any():
+            if kind not in ("flag", "int") or array.any():
                 chunk[name] = array
         if rows:
             self._chunks.append(chunk)
