@@ -111,7 +111,8 @@ def _training_times(window: Window, summary: Summary) -> Floats:
         return np.array([summary.step_ms])
     # The last step ends with its update and lacks what the loop does after that, which is no sign of noise.
     times[-1] = np.fmax(times[-1], window.usual(times)[-1])
-    if len(window.stages) > 1:
+    # Where models take turns, how often each comes may be chance, and must widen the interval.
+    if len(window.stages) > 1 and (np.diff(window["stage"]) >= 0).all():
         usual = window.usual(times)
         usual = np.where(usual > 0, usual, times)
         # Slow steps keep their own length.

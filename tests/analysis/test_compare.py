@@ -108,6 +108,16 @@ def test_the_rate_is_the_reports_own():
     assert row.step_ms == pytest.approx(summary["mean_step_ms"])
 
 
+def test_models_that_take_turns_by_chance_widen_the_interval_and_count_once():
+    def taking_turns(every):
+        second = np.isin(STEP, np.random.default_rng(every).choice(190, 200 // every, replace=False) + 5)
+        return run(warmup=0, phases={**QUICK, "forward": 6 + 30 * second}, columns={"stage": second * 1})
+
+    a, b = taking_turns(9), taking_turns(14)
+    assert nbtrain.compare(a, b).verdict == "unclear"
+    assert "2 models in turn" in said(a)
+
+
 def test_stages_that_differ_by_design_do_not_widen_the_interval():
     def folds(scale):
         return run(

@@ -30,6 +30,11 @@ class Subject:
     def stages(self) -> list[Window]:
         return split_stages(self.window)
 
+    @property
+    def models_in_turn(self) -> int:
+        """Fewer than the stages where a model is taken up again."""
+        return len({int(stage["stage"][0]) for stage in self.stages})
+
     @cached_property
     def summary(self) -> Summary:
         return summarize_window(self.window)

@@ -104,7 +104,7 @@ def stages(subject: Subject) -> Section | None:
         list(zip(*shown.values(), strict=True)),
         f"{left:,} more are in run.summary()." if left else "",
     )
-    hint = f"{len(subject.stages):,} models were trained one after another"
+    hint = f"{subject.models_in_turn:,} models were trained one after another"
     return Section("Stages", [grid], joined(subject.which, hint))
 
 
