@@ -75,8 +75,14 @@ def verdicts(step: Step, measure_one: Callable[[Step], object], repeats: int = 1
 
 
 def with_slow_steps(wait_s: float, chance: random.Random) -> nbtrain.Run:
-    usual, slow = training_step(16, wait_s), training_step(16, wait_s + SLOW_S)
-    return profiled(lambda: (slow if chance.random() < SLOW_CHANCE else usual)(), STEPS)
+    step = training_step(16, wait_s)
+
+    def sometimes_slow() -> None:
+        step()
+        if chance.random() < SLOW_CHANCE:
+            time.sleep(SLOW_S)
+
+    return profiled(sometimes_slow, STEPS)
 
 
 def rare_slow_steps() -> list[Result]:

@@ -115,7 +115,7 @@ def test_models_that_take_turns_by_chance_widen_the_interval_and_count_once():
 
     a, b = taking_turns(9), taking_turns(14)
     assert nbtrain.compare(a, b).verdict == "unclear"
-    assert "2 models in turn" in said(a)
+    assert "2 models in turn" in str(a)
 
 
 def test_stages_that_differ_by_design_do_not_widen_the_interval():
