@@ -101,7 +101,8 @@ def _reach(means: Floats) -> float:
 def _cost(repeats: Sequence[Floats]) -> Cost:
     """The events are taken to come at random, unless repeats or many of them show how regular they are."""
     events = np.concatenate(repeats)
-    reach = t_quantile(math.inf) * math.sqrt(float(events @ events)) / len(events)
+    # As if there had been one more, since a small count understates its own spread.
+    reach = t_quantile(math.inf) * math.sqrt(float(events @ events + events.max() ** 2)) / len(events)
     if len(repeats) >= MIN_TIMES:
         reach = min(reach, _reach(np.array([each.mean() for each in repeats])))
     elif _costliest(events).sum() >= 2 * BLOCKS:
@@ -119,6 +120,8 @@ def pace_ratio(a: Pace, b: Pace, work: float = 1.0) -> PaceRatio:
     brief = a.brief.ms - b.brief.ms / work
     # Three standard errors, since a machine's stalls come in clusters.
     by_chance = abs(brief) <= 1.5 * math.hypot(a.brief.reach, b.brief.reach / work)
+    # Ignoring them may bring the runs closer, never further apart: a few of a program's own look the same.
+    brief = sorted((0.0, brief, ours.ms - theirs.ms))[1]
     ignored = by_chance and abs(brief) <= MAX_IGNORED_SHARE * min(a.ms, b.ms / work)
     if ignored:
         ours, theirs = ours._replace(ms=ours.ms - brief / 2), theirs._replace(ms=theirs.ms + brief / 2)

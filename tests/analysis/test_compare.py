@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbtrain
+from nbtrain.analysis.pace import pace_of, pace_ratio
 from nbtrain.record.writer import save_record
 from nbtrain.session.run import Run
 from tests.records import make_record
@@ -83,10 +84,20 @@ def test_rare_slow_steps_count():
     result = nbtrain.compare(before, after)
     assert result.verdict == "faster"
     assert result.speedup == pytest.approx((before.wall_ms - 60) / (after.wall_ms - 60))
-    assert 1.2 < result.interval[0] < result.interval[1] < 2.4
+    assert 1.2 < result.interval[0] < result.interval[1] < 2.5
     assert list(result.table.wall_ms) == pytest.approx([before.wall_ms, after.wall_ms])
     assert nbtrain.compare(before, slow_samples(32, ())).verdict == "faster"
     assert nbtrain.compare(before, slow_samples(32, (9, 12, 35, 52, 57, 78), 100)).verdict == "faster"
+
+
+def test_chance_in_the_number_of_slow_steps_is_seldom_called_a_difference():
+    random = np.random.default_rng(0)
+
+    def pace():
+        return pace_of([random.normal(6, 0.1, 60) + (random.random(60) < 0.1) * random.normal(30, 0.3, 60)])
+
+    ratios = [pace_ratio(pace(), pace()).ratio for _ in range(300)]
+    assert sum(not ratio.low <= 1 <= ratio.high for ratio in ratios) <= 9
 
 
 def test_two_slow_steps_may_be_chance():
