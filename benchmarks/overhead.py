@@ -42,7 +42,9 @@ def _ratio(name: str, ours: float, theirs: float, target: float, unit: str = "µ
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     # A cost that is lost in the noise meets no target.
     ratio = ours / theirs if min(ours, theirs) > 0 else math.nan
-    return Result(name, ratio, target, detail=f"{ours * scale:.3g} {unit} against {theirs * scale:.4g} {unit}")
+    return Result(
+        name, ratio, target, detail=f"{ours * scale:.3g} {unit} against {theirs * scale:.4g} {unit}"
+    )
 
 
 def _regions() -> Result:

@@ -34,7 +34,9 @@ def subtitle(subject: Subject) -> str:
             trained_models(subject.state, int(stage["stage"][0]))[:1] for stage in subject.stages[:MAX_FACTS]
         )
         names = list(dict.fromkeys(model_name(model) for each in firsts for model in each))
-        return joined(where, f"{subject.models_in_turn:,} models in turn", names[0] if len(names) == 1 else "")
+        return joined(
+            where, f"{subject.models_in_turn:,} models in turn", names[0] if len(names) == 1 else ""
+        )
     models = trained_models(subject.state)
     more = f"{len(models) - 2:,} more" if len(models) > 2 else ""
     return joined(where, *(model_name(model, named=len(models) > 1) for model in models[:2]), more)
