@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from nbtrain import devices
-from nbtrain.capture.events import DROPPED, OVERHEAD, EventLog, Kind
+from nbtrain.capture.events import DROPPED, HIDDEN, HOST_ONLY, OVERHEAD, EventLog, Kind
 from nbtrain.capture.steps.pending import Marks
 from nbtrain.devices.base import MemoryWatch, Timeline
 from nbtrain.devices.cuda import Cupti, JoinedTimeline
@@ -97,10 +97,15 @@ class DeviceTracker:
             self._find_timeline()
             self._announce()
 
-    def mark(self) -> Any:
-        """A mark on the timeline, to be released through `marks`; else None or DROPPED."""
+    def mark(self, shared: str | None = None) -> Any:
+        """A mark on the timeline, to be released through `marks`; else None or DROPPED.
+
+        For a phase that is to share its neighbours' marks, it is what stands in a mark's place.
+        """
         marks = self.marks
         try:
+            if shared is not None:
+                return HIDDEN if shared is HOST_ONLY and self._is_behind() else shared
             if self._sync:
                 self.device.finish_phase()
             if marks is None:
@@ -120,6 +125,11 @@ class DeviceTracker:
             self._rank.note("The device fell far behind the host, so some of its timings were dropped.")
             return DROPPED
         return mark
+
+    def _is_behind(self) -> bool:
+        """Whether the device has yet to reach the latest mark. Asking never waits."""
+        marks, latest = self.marks, self._latest
+        return marks is not None and latest is not None and not marks.timeline.reached(latest)
 
     def latest_mark(self) -> Any:
         """The mark of the phase under way. Ask only in `overhead`, where nothing has been launched since."""
@@ -219,7 +229,7 @@ class DeviceTracker:
         if marks is not self.marks:
             log.waits = True
             log.add(Kind.TIMELINE, marks)
-        self.marks, self.capturing, log.steady = marks, False, None
+        self.marks, self.capturing, log.steady, self._latest = marks, False, None, None
         log.mark = self.mark if self._sync or marks is not None else None
 
     def _announce(self) -> None:

@@ -57,9 +57,10 @@ class Kind:
     WAIT = 32  # (pending values, a function that makes events of them)
 
 
-# In place of a mark on the device's timeline. The first two save a mark by sharing the neighbouring ones.
+# In place of a mark on the device's timeline. The first three save a mark by sharing the neighbouring ones.
 SHARED = "shared"
 HOST_ONLY = "host only"  # and nothing was launched since the event before
+HIDDEN = "hidden"  # likewise, and the device was still busy with earlier work, so it lost no time
 DROPPED = "dropped"  # too many marks were unread
 
 # Kind, data, the phase that begins, the host's time, the device's mark, the user's line, and whether a new
@@ -94,7 +95,7 @@ class EventLog:
         self.events: list[Event] = []
         self.phase = OTHER
         self.thread: int | None = None  # the training thread, while recording
-        self.mark: Callable[[], Any] | None = None  # makes a mark, where the device needs them
+        self.mark: Callable[..., Any] | None = None  # makes a mark, where the device needs them
         self.steady: int | None = None  # that thread, while `probes.steady` may take its shortcuts
         self.waits = False  # some events have had marks or pending values
 
@@ -109,7 +110,7 @@ class EventLog:
         mark: Any = None,
     ) -> None:
         """Begin a phase. It gets a mark of its own, unless `mark` is SHARED or HOST_ONLY."""
-        mark = self.mark and (mark or self.mark())
+        mark = self.mark and self.mark(mark)
         self.events.append((kind, data, phase, clock.now(), mark, line, boundary))
         self.phase, self.steady = phase, None
 

@@ -1,6 +1,7 @@
 """What holds on a CUDA GPU, simulated or real."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.cuda import max_memory_allocated, reset_peak_memory_stats
 from torch.utils.data import DataLoader
 
 import nbtrain
+from nbtrain.capture.device_tracker import DeviceTracker
 from tests.contract.rigs import Planted, Slow, quietly, state, trainer
 
 MIB = 1 << 20
@@ -62,6 +64,42 @@ def test_a_data_wait_that_the_gpu_hides_is_not_reported(gpu):
     assert (typical.host_data_ms, typical.step_ms) == (gpu.ms(15), gpu.ms(40))
     assert typical.data_ms < 1
     assert "data_bound" not in [finding.kind for finding in run.findings]
+
+
+class SlowToZero(Planted):
+    def __init__(self, gpu):
+        super().__init__(forward=lambda: gpu.busy(40))
+        self.gpu = gpu
+
+    def parameters(self, recurse=True):
+        if sys._getframe(1).f_code.co_name == "zero_grad":
+            self.gpu.host(3)
+        return super().parameters(recurse)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_work_on_the_host_alone_counts_only_where_the_gpu_is_idle(gpu, monkeypatch, waits):
+    """`zero_grad` and the reading of memory share their neighbours' events, and must not take their time."""
+    read_memory = DeviceTracker.read_memory
+    monkeypatch.setattr(DeviceTracker, "read_memory", lambda *a, **k: (gpu.host(2), read_memory(*a, **k)))
+    model = SlowToZero(gpu).to(gpu.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    x = torch.ones(2, 4, device=gpu.device)
+    with quietly() as run:
+        for _ in range(12):
+            gpu.busy(20)
+            if waits:
+                torch.cuda.synchronize()
+            model.zero_grad()
+            model(x).mean().backward()
+            optimizer.step()
+    typical = run.steps.median(numeric_only=True)
+    assert (typical.forward_ms, typical.other_ms) == (gpu.ms(40), gpu.ms(20))
+    if waits:
+        assert (typical.optimizer_ms, typical.overhead_ms) == (gpu.ms(3), gpu.ms(2))
+    else:
+        assert typical.optimizer_ms < 1
+        assert typical.overhead_ms < 1
 
 
 @pytest.mark.parametrize(("sync", "host_ms"), [(False, 0), (True, 60)])

@@ -68,7 +68,9 @@ def launch_bound(window: Window, meta: Meta) -> Finding | None:
     figures = f"the host takes {format_ms(host_ms)} to launch a step that spans {format_ms(compute.ms)} on it"
     evidence: dict[str, Any] = {"host_ms": host_ms, "device_ms": compute.ms, "step_ms": compute.step_ms}
     if busy is None or idle is None:
-        message = f"The GPU may be waiting for Python: {figures}. Its utilisation was not measured."
+        message = (
+            f"The GPU may be waiting for Python: {figures}. There are too few readings of its use to be sure."
+        )
         return Finding("launch_bound", "info", message, evidence, _launch_advice(window))
     return Finding(
         "launch_bound",

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from itertools import accumulate
 from typing import Any
 
-from nbtrain.capture.events import DROPPED, HOST_ONLY, SHARED, Event, Kind
+from nbtrain.capture.events import DROPPED, HIDDEN, HOST_ONLY, SHARED, Event, Kind
 from nbtrain.devices.base import Timeline
 
 # For each timed event, the device's milliseconds since the one before: None where only the host's clock ran,
@@ -31,17 +32,13 @@ class Marks:
 def share_out(device_ms: float, host_ms: list[float], launched: list[bool]) -> list[float]:
     """Divide the device's time between two marks among the spans that share them.
 
-    A span that launched nothing can only have left the device idle. So it gets no more than its own host
-    time, and only what the host time of the other spans does not explain.
+    Where the device took longer than the host, the spans that launched work get the difference. Where it
+    took less, it began behind the host and caught up, so the difference comes off the earliest spans.
     """
-    busy_ms = sum(ms for ms, busy in zip(host_ms, launched, strict=True) if busy)
-    quiet_ms = sum(host_ms) - busy_ms
-    idle_ms = min(max(device_ms - busy_ms, 0.0), quiet_ms)
-    rest, count = device_ms - idle_ms, sum(launched)
-    return [
-        (rest * (ms / busy_ms) if busy_ms else rest / count) if busy else idle_ms and idle_ms * ms / quiet_ms
-        for ms, busy in zip(host_ms, launched, strict=True)
-    ]
+    extra_ms = device_ms - sum(host_ms)
+    if extra_ms >= 0:
+        return [ms + busy * extra_ms / sum(launched) for ms, busy in zip(host_ms, launched, strict=True)]
+    return [min(max(end + extra_ms, 0.0), ms) for ms, end in zip(host_ms, accumulate(host_ms), strict=True)]
 
 
 class PendingEvents:
@@ -89,7 +86,7 @@ class PendingEvents:
                 self._marks = data
             elif phase is None:
                 (self._unmarked or self._ready).append(waiting.popleft())
-            elif mark is SHARED or mark is HOST_ONLY:
+            elif mark is SHARED or mark is HOST_ONLY or mark is HIDDEN:
                 self._unmarked.append(waiting.popleft())
             else:
                 if mark is not None and not self._reached(mark):
@@ -121,8 +118,11 @@ class PendingEvents:
             times = [ms]
             if len(timed) > 1:
                 starts = [self._last_time, *(event[3] for event in timed)]
-                host_ms = [(event[3] - start) * 1e3 for event, start in zip(timed, starts, strict=False)]
-                times = share_out(ms, host_ms, [event[4] is not HOST_ONLY for event in timed])
+                host_ms = [
+                    0.0 if event[4] is HIDDEN else (event[3] - start) * 1e3
+                    for event, start in zip(timed, starts, strict=False)
+                ]
+                times = share_out(ms, host_ms, [event[4] not in (HOST_ONLY, HIDDEN) for event in timed])
         self._ready += self._unmarked
         self._times += times
         self._unmarked, self._last_mark = [], mark
