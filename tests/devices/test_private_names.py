@@ -39,8 +39,10 @@ NOT_TORCH = {
     "IPython and its widgets": "_filename_map _render_traceback_ _repr_png_ _repr_mimebundle_ _instances "
     "_trait_values",
     "other libraries": "_flatten _flatten_as_ptr _core _reconstruct _frombuffer _target_ _no_weight_decay "
-    "_original_forward _log _LoggerConnector _current_fx_name _inner_training_loop _fit_impl",
-    "text, which is only compared": "_InfiniteConstantSampler _status_alloc_failed _mean",
+    "_original_forward _log _LoggerConnector _current_fx_name _inner_training_loop _fit_impl _do_fit "
+    "_total_timesteps",
+    "text, which is only compared": "_InfiniteConstantSampler _status_alloc_failed _mean _to_ _worker "
+    "_policy_algorithm",
 }
 # Its private words are the names of operators in the profiler's events, which are only compared.
 OPERATOR_NAMES = "capture/dives/modules/flops.py"

@@ -90,6 +90,7 @@ class Probe:
         self.failures = 0  # in a row
         self.wrappers: deque[Any] = deque(maxlen=8)  # the latest that it has put in torch's place
         self._last_error = ""
+        self._timing_failed = False  # the latest failure was in a call that it times, not in a listener
         self._undo = contextlib.ExitStack()
 
     def wanted(self) -> bool:
@@ -117,7 +118,7 @@ class Probe:
     def fail(self, error: Exception) -> None:
         """Leave out a call that could not be read. A probe that keeps failing is turned off."""
         self.failures += 1
-        self._last_error = repr(error)
+        self._last_error, self._timing_failed = repr(error), self.phase is not None
         if self.failures >= MAX_FAILURES or isinstance(error, MissingTorchName):
             self.turn_off(error)
         elif self.phase is not None:
@@ -152,10 +153,12 @@ class Probe:
             dynamo = set_dynamo(None)
             try:
                 result = fn(*args, **kwargs)
-                self.failures = 0
+                if not self._timing_failed:
+                    self.failures = 0
                 return result
             except Exception as error:
                 self.fail(error)
+                self._timing_failed = False
                 return None
             except BaseException:
                 self.recorder.interrupted()
