@@ -63,11 +63,16 @@ def profiled(step: Step, steps: int) -> nbtrain.Run:
 
 
 def verdicts(step: Step, measure_one: Callable[[Step], object], repeats: int = 1) -> tuple[Counter, Counter]:
-    """Of identical pairs, and of pairs whose second is slower. The baseline is measured between the two."""
+    """Of identical pairs, and of pairs whose second is slower.
+
+    Whatever is measured first in a turn can really be slower, so the identical two swap places in each.
+    """
     sides = slowed(step, 0.0), slowed(step, 0.0), slowed(step, SLOWDOWN)
     identical, planted = Counter(), Counter()
     for _ in range(PAIRS):
         turns = [[measure_one(side) for side in sides] for _ in range(repeats)]
+        for turn in turns[1::2]:
+            turn[0], turn[1] = turn[1], turn[0]
         twin, baseline, slower = zip(*turns, strict=True)
         identical[nbtrain.compare(baseline, twin).verdict] += 1
         planted[nbtrain.compare(baseline, slower).verdict] += 1
