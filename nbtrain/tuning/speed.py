@@ -199,8 +199,9 @@ class SpeedSearch(Search):
             row = self.row(choice)
             row.speedup = self.row(chosen).speedup * math.exp(gain)
             row.startup_ms, row.break_even_steps = self._break_even(choice)
-            # On a noisy machine one bad trial is not enough to lose by.
-            if gain + error * (rounds == 1) < math.log(MIN_SPEEDUP):
+            # On a noisy machine one bad trial is not enough to lose by, and only repeats show the noise.
+            noise_is_known = any(len(timings) > 1 for timings in self._timings.values())
+            if noise_is_known and gain + error * (rounds == 1) < math.log(MIN_SPEEDUP):
                 row.verdict = "slower" if gain < -max(2 * error, math.log(MIN_SPEEDUP)) else "no gain"
                 return
             if rounds > 1 and gain >= max(math.log(MIN_SPEEDUP), 2 * error):

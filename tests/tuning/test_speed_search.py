@@ -85,6 +85,12 @@ def test_the_speed_up_comes_from_fresh_trials_that_take_turns():
     assert [bool(choice) for choice in machine.choices[-6:]] == [False, True, True, False, False, True]
 
 
+def test_the_first_setting_is_not_lost_to_one_unlucky_trial():
+    machine = Machine(lambda choice: 5 if choice and machine.choices.count(choice) > 1 else 10)
+
+    assert machine.tune(settings=["fused_optimizer"]).best == {"fused_optimizer": True}
+
+
 def test_luck_that_does_not_repeat_is_not_a_gain():
     machine = Machine(lambda choice: 5 if choice and machine.choices.count(choice) <= 2 else 10)
 
