@@ -8,6 +8,7 @@ import math
 import random
 import sys
 
+import cloudpickle
 import pytest
 import torch
 from pytest import approx  # noqa: PT013
@@ -285,3 +286,20 @@ def test_an_interrupt_just_as_an_update_or_an_epoch_ends_loses_no_later_step(par
         sys.settrace(previous)
         losses, _ = train(model, loader(4), optimizer)
     assert run.steps.loss.tolist()[-3:] == losses[1:]
+
+
+def test_an_optimizer_whose_class_was_pickled_by_value_has_its_steps():
+    """As a notebook's own class reaches a rank: with a copy of torch's wrapper around its `step`."""
+
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    model = nn.Linear(4, 1)
+    model, optimizer = cloudpickle.loads(cloudpickle.dumps((model, Own(model.parameters(), {"lr": 0.5}))))
+    with quiet() as run:
+        for _ in range(3):
+            for _ in range(2):
+                model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert run.steps.lr.tolist() == [0.5] * 3

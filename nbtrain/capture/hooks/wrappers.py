@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch.compiler import is_dynamo_compiling
 
 from nbtrain.capture.log import ALL_PHASES, EventLog, Kind
-from nbtrain.capture.source.lines import _is_plumbing, calling_line, lines_at
+from nbtrain.capture.source.lines import PLUMBING, calling_line, lines_at
 from nbtrain.devices.torch_compat import (
     IN_MODE,
     STAND_INS,
@@ -29,7 +29,7 @@ Ending = tuple[int, Any, Any]  # an event's kind, details and numbers
 PLAIN_ENDING: Ending = (Kind.SWITCH, None, None)
 
 _line_above = opaque(calling_line)
-opaque(type(_is_plumbing).__missing__)  # or Dynamo would try to compile it, at the first call from each file
+opaque(type(PLUMBING).__missing__)  # or Dynamo would try to compile it, at the first call from each file
 
 
 class LeaveOut(Exception):
@@ -88,7 +88,7 @@ def recording(log: EventLog, hook: Hook, original: Callable[..., Any], owner: Ow
         if not is_dynamo_compiling() and (outer := log.phase) in within and log.thread == get_ident():
             try:
                 line = next(lines)
-                if _is_plumbing[line[0]] and _is_plumbing[(line := next(outer_lines))[0]]:
+                if PLUMBING[line[0]] and PLUMBING[(line := next(outer_lines))[0]]:
                     line = _line_above(hook.depth + 3)
                 key = kind, phase, line, hook.begin(line, args, kwargs)
                 log.phase = phase

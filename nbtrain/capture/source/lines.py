@@ -26,7 +26,9 @@ Line = tuple[str, int]  # file name, line number
 NOWHERE: Line = ("", 0)
 Stack = tuple[tuple[CodeType, int], ...]  # functions and their lines, innermost first
 
-_PLUMBING = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, Path(__file__).parents[1]))
+_OWN_FOLDERS = tuple(
+    str(Path(file).parent / "_")[:-1] for file in (torch.__file__, Path(__file__).parents[1])
+)
 # As `normcase` gives them: Windows has its own separator, and spells its folder both "Lib" and "lib".
 _LIBRARIES = tuple(
     os.path.normcase(folder + os.path.sep)
@@ -43,20 +45,20 @@ _labels: dict[str, str] = {}
 
 class _Plumbing(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
-        ours = filename.startswith(_PLUMBING) or filename == contextlib.__file__
+        ours = filename.startswith(_OWN_FOLDERS) or filename == contextlib.__file__
         return self.setdefault(filename, ours or Path(filename).parent.name == "tqdm")
 
 
-_is_plumbing = _Plumbing()
-# Whether a file only stands between the user's line and a probe.
-is_plumbing = _is_plumbing.__getitem__
+# For each file, whether it only stands between the user's line and a probe. Every step looks some up.
+PLUMBING = _Plumbing()
+is_plumbing = PLUMBING.__getitem__
 
 
 def calling_line(skip: int = 2) -> Line:
     """The innermost line outside torch and nbtrain, at least `skip` frames up. Each skipped frame is free."""
     try:
         frame: Any = _getframe(skip)
-        while _is_plumbing[filename := frame.f_code.co_filename]:
+        while PLUMBING[filename := frame.f_code.co_filename]:
             frame = frame.f_back
     except (AttributeError, ValueError):  # the stack has ended
         return NOWHERE
@@ -78,7 +80,7 @@ def stack_of(frames: Iterable[FrameType]) -> Stack:
     stack = []
     for frame in frames:
         code = frame.f_code
-        if not _is_plumbing[code.co_filename]:
+        if not PLUMBING[code.co_filename]:
             stack.append((code, frame.f_lineno or 0))
             if is_top_level(code) and is_users(code.co_filename):
                 break
