@@ -17,7 +17,7 @@ from functools import partial
 
 from nbtrain.jobs.folder import RELEASE, STEP_LIMIT, JobFolder, Spec
 from nbtrain.jobs.supervisor.monitor import LocalJob
-from nbtrain.jobs.supervisor.processes import Entry, Member, Watchdog, private_fds
+from nbtrain.jobs.supervisor.processes import Entry, Member, Watchdog, ask_for_stacks, private_fds
 from nbtrain.jobs.variables import CHANNEL_VARIABLE
 
 # When one rank has raised, the others get this long to reach the same mistake, or the end.
@@ -130,16 +130,14 @@ class _Current:
                 folder.request_stop("timeout")
             elif (request := folder.read("stacks")) != self._stacks_request:
                 self._stacks_request = request
-                for member in busy:
-                    member.ask_for_stacks()
+                ask_for_stacks(busy)
             return False
         self._stopping_since = self._stopping_since or now
         silent = [member for member in busy if member.name in self.silent(busy)]
         if self._asked_at is None:
             if reasons != {"failure"} or now - self._stopping_since > _CATCH_UP_S:
                 self._asked_at = now
-                for member in silent:
-                    member.ask_for_stacks()
+                ask_for_stacks(silent)
         elif self._interrupted_at is None:
             if now - self._asked_at > _STACKS_S or all(folder.dump(int(each.name)) for each in silent):
                 self._interrupted_at = now

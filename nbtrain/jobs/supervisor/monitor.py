@@ -11,7 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from nbtrain.jobs.folder import PULL_PENDING, PULL_SAVING, JobFolder, Spec
-from nbtrain.jobs.supervisor.processes import Entry, Member, Watchdog, adopt_orphans, private_fds
+from nbtrain.jobs.supervisor.processes import (
+    Entry,
+    Member,
+    Watchdog,
+    adopt_orphans,
+    ask_for_stacks,
+    private_fds,
+)
 
 TICK_S = 0.05
 # A stop has three stages: ask for stacks, interrupt so that each profile closes, kill.
@@ -75,17 +82,13 @@ class LocalJob:
             self._continue_stop(now, now - self._stopping_since, after_failure=reasons == {"failure"})
         elif reasons or self.failed:
             self._stopping_since = now
-            self._ask_for_stacks()
+            ask_for_stacks(self._ranks())
         elif (request := self.folder.read("stacks")) != self._stacks_request:
             self._stacks_request = request
-            self._ask_for_stacks()
+            ask_for_stacks(self._ranks())
 
     def _ranks(self) -> list[Member]:
         return [member for member in self.running if member.name != "agent"]
-
-    def _ask_for_stacks(self) -> None:
-        for member in self._ranks():
-            member.ask_for_stacks()
 
     def _has_answered(self, member: Member) -> bool:
         with suppress(OSError):

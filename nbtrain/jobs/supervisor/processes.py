@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -152,18 +152,17 @@ class Member:
             with suppress(OSError):
                 os.kill(self.pid, number)
 
-    def ask_for_stacks(self) -> None:
-        if not self.running:
-            return
-        path, deadline = self.folder.stacks(self.name), time.monotonic() + _ANSWER_S
+    def request_stacks(self) -> None:
         with suppress(OSError):
-            os.truncate(path, 0)
+            os.truncate(self.folder.stacks(self.name), 0)
             os.write(self._asker, b"?")
-            while time.monotonic() < deadline:
-                time.sleep(0.002)
-                if path.stat().st_size:
-                    return
-        self.send(STACKS_SIGNAL)
+
+    @property
+    def has_written_stacks(self) -> bool:
+        try:
+            return self.folder.stacks(self.name).stat().st_size > 0
+        except OSError:
+            return False
 
     def interrupt(self) -> None:
         # Once it has exited, children that left its process group can no longer be traced to it.
@@ -246,3 +245,15 @@ def _run_child(
     finally:
         # Never back into the supervisor's loop.
         os._exit(1)
+
+
+def ask_for_stacks(members: Iterable[Member]) -> None:
+    """They all share one short wait, after which those that have not answered get the signal."""
+    silent, deadline = [member for member in members if member.running], time.monotonic() + _ANSWER_S
+    for member in silent:
+        member.request_stacks()
+    while silent and time.monotonic() < deadline:
+        time.sleep(0.002)
+        silent = [member for member in silent if not member.has_written_stacks]
+    for member in silent:
+        member.send(STACKS_SIGNAL)
