@@ -18,7 +18,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from nbtrain.devices.autograd_graph import walk
-from nbtrain.devices.torch_compat.tensors import inner_tensors, saved_by
+from nbtrain.devices.torch_compat.tensors import inner_tensors, own_storage, saved_by
 from nbtrain.frames import variables_of
 
 # These belong to the whole program, so references to them are not followed.
@@ -101,10 +101,10 @@ class StorageWalker:
                 pending.extend(saved_by(node))
             if (item.is_leaf or item.retains_grad) and item.grad is not None:
                 pending.append(item.grad)
-            if (inner := inner_tensors(item)) is not None:
-                pending.extend(inner)
+            if (storage := own_storage(item)) is not None:
+                self._count(storage, item.device, claim)
             else:
-                self._count(item.untyped_storage(), item.device, claim)
+                pending.extend(inner_tensors(item) or ())
         elif kind is torch.UntypedStorage:
             self._count(item, item.device, claim)
         elif kind is types.TracebackType:

@@ -23,7 +23,12 @@ from nbtrain.capture.measurements.models import plain_name, unwrapped
 from nbtrain.capture.measurements.optimizers import parameters_of
 from nbtrain.capture.source.lines import Stack, stack_from
 from nbtrain.devices import torch_compat
-from nbtrain.devices.torch_compat.tensors import COMPILER_STANCE, DISPATCH_MODES, is_zero_tensor
+from nbtrain.devices.torch_compat.tensors import (
+    COMPILER_STANCE,
+    DISPATCH_MODES,
+    is_zero_tensor,
+    watch_operators,
+)
 from nbtrain.frames import callers, variables_of
 from nbtrain.patching import also_in_children
 
@@ -112,28 +117,23 @@ class NanOriginCheck(Check):
         self.recorder.on_start.append(self._start)
 
     def _start(self) -> None:
-        check, before, after = self, self.guarded(self._before), self.guarded(self._after)
+        before, after, log = self.guarded(self._before), self.guarded(self._after), self.log
 
-        class Watch(torch_compat.DISPATCH_MODE_BASE.get()):  # type: ignore[misc]
-            supports_higher_order_operators = True
+        def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            __tracebackhide__ = True
+            kwargs = kwargs or {}
+            if self._found or self._paused or log.phase in _UNCHECKED_PHASES or log.thread is None:
+                return func(*args, **kwargs)
+            token = before(func, args, kwargs)
+            result = func(*args, **kwargs)
+            if token is not None:
+                after(token, args, kwargs, result)
+            return result
 
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                __tracebackhide__ = True
-                kwargs, log = kwargs or {}, check.log
-                if check._found or check._paused or log.phase in _UNCHECKED_PHASES or log.thread is None:
-                    return func(*args, **kwargs)
-                token = before(func, args, kwargs)
-                result = func(*args, **kwargs)
-                if token is not None:
-                    after(token, args, kwargs, result)
-                return result
-
-        # Dynamo compiles nothing under a dispatch mode. Unless told so, it raises for `fullgraph=True`.
-        if stance := self.optional(COMPILER_STANCE, "--find-nan cannot run code that has fullgraph=True"):
+        # A compiled graph would hide its operators.
+        if stance := self.optional(COMPILER_STANCE, "--find-nan does not see into compiled code"):
             self.patch(*COMPILER_STANCE.locate(), replace(stance, stance="force_eager"))
-        watch, modes = Watch(), DISPATCH_MODES.get()
-        self.undo(also_in_children(lambda: watch in modes() and watch.__exit__(None, None, None)))
-        watch.__enter__()
+        self.undo(also_in_children(watch_operators(dispatch, len(DISPATCH_MODES.get()()))))
 
     def _on_batch(self, batch: Any, epoch: Epoch) -> None:
         self._batch_size = batch_length(batch)

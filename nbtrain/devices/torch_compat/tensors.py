@@ -27,6 +27,7 @@ POP_MODE = PrivateName("torch.utils._python_dispatch", "_pop_mode")
 # What `torch.compiler.set_stance` sets. That has no way to ask first what the stance is.
 COMPILER_STANCE = PrivateName("torch._dynamo.eval_frame", "_stance")
 
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),  # the public two refuse a tensor that is not coalesced
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
@@ -81,6 +82,18 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
     if hasattr(type(tensor), "__tensor_flatten__"):
         return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     return None
+
+
+def own_storage(tensor: Any) -> Any:
+    """None for a tensor that is made of `inner_tensors`, and for one with no memory, such as a fake one."""
+    try:
+        if type(tensor) in _PLAIN:
+            return tensor.untyped_storage()
+        if torch.nn.parameter.is_lazy(tensor) or inner_tensors(tensor) is not None:
+            return None
+        return None if (storage := tensor.untyped_storage()).device.type == "meta" else storage
+    except (RuntimeError, NotImplementedError):  # it is sparse, or one of torch.func's wrappers
+        return None
 
 
 def is_zero_tensor(tensor: Any) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from nbtrain.devices.torch_compat.tensors import inner_tensors
+from nbtrain.devices.torch_compat.tensors import inner_tensors, own_storage
 
 Block = tuple[torch.device, int]
 
@@ -26,10 +27,9 @@ def dense_parts(value: object, kind: str) -> Iterator[Tensor]:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    try:
-        return bool(tensor.untyped_storage().data_ptr())
-    except (RuntimeError, NotImplementedError):  # one of torch.func's wrappers, or a symbolic size
-        return False
+    with contextlib.suppress(RuntimeError):  # a functional wrapper, or a symbolic size
+        return (storage := own_storage(tensor)) is not None and bool(storage.data_ptr())
+    return False
 
 
 def block_of(tensor: Tensor) -> Block:

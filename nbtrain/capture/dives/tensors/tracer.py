@@ -20,7 +20,7 @@ from nbtrain.capture.log import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, OVERH
 from nbtrain.capture.measurements.batches import tensors_of
 from nbtrain.capture.source.lines import NOWHERE, Line, is_users
 from nbtrain.devices import autograd_graph, clock, torch_compat
-from nbtrain.devices.torch_compat.tensors import inner_tensors, watch_operators
+from nbtrain.devices.torch_compat.tensors import inner_tensors, own_storage, watch_operators
 
 # Births and deaths. Each takes about 200 bytes to remember.
 MAX_EVENTS = 1_000_000
@@ -184,7 +184,7 @@ class Tracer:
                 life = self._meet(value, maker, found) if value and type(value[0]) is not int else None
             elif kind not in _PLAIN and not (issubclass(kind, Tensor) and not nn.parameter.is_lazy(value)):
                 continue
-            elif (storage := _storage_of(value) if kind in _PLAIN else _storage_of_subclass(value)) is None:
+            elif (storage := own_storage(value)) is None:
                 if isinstance(value, nn.Parameter):
                     self._parameters[id(value)] = value
                 life = self._meet(inner_tensors(value) or (), maker, found)
@@ -272,19 +272,6 @@ def levels_of(born: Levels, died: Levels, sizes: NDArray[Any], events: int) -> L
     """The bytes that are alive after each event."""
     change = np.bincount(born, sizes, events + 1) - np.bincount(died, sizes, events + 1)
     return change[:events].cumsum().astype(np.int64)
-
-
-def _storage_of(tensor: Tensor) -> Any:
-    try:
-        return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # it is sparse, or one of torch.func's wrappers
-        return None
-
-
-def _storage_of_subclass(tensor: Tensor) -> Any:
-    """None for a wrapper, such as a DTensor, and for a fake tensor."""
-    storage = _storage_of(tensor) if inner_tensors(tensor) is None else None
-    return None if storage is None or storage.device.type == "meta" else storage
 
 
 def _user_line() -> Line:
