@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from nbtrain.capture.log import Kind
-from nbtrain.capture.steps.segments import Segmenter
+from nbtrain.capture.steps.segmenter import Segmenter
 from tests.loops import FakeClock, Net, SlowSGD, loader, mse, quiet
 
 DATA_MS, FORWARD_MS, BACKWARD_MS, UPDATE_MS, SAVE_MS, PAUSE_MS = 2, 3, 5, 7, 11, 13

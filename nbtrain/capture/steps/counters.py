@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 from nbtrain.capture.log import Epoch, Loader
-from nbtrain.capture.steps.segments import Segment
-
-
-def loaders_of(segment: Segment) -> set[Loader]:
-    return {epoch.loader for epoch in segment.epochs}
+from nbtrain.capture.steps.segment import Segment
 
 
 class SampleCounter:
@@ -38,7 +34,7 @@ class SampleCounter:
         samples, segment.totals.samples = segment.totals.samples or 0, None
         self.prefetched += samples
         # Fetches from one loader are batches for later; from several, they are parts of one batch.
-        rounds = max(segment.fetches / (len(loaders_of(segment)) or 1), 1)
+        rounds = max(segment.fetches / (len(segment.loaders) or 1), 1)
         self._batch_size = max(self._batch_size, samples / rounds)
 
 
@@ -67,7 +63,7 @@ class EpochCounter:
         totals.epoch = self.epoch
 
     def _count(self, segment: Segment, ended: tuple[Epoch, ...]) -> None:
-        self.trained |= loaders_of(segment)
+        self.trained |= segment.loaders
         for epoch in segment.epochs:
             epoch.loader.info["training"] = True
         main = self._main

@@ -9,11 +9,11 @@ from typing import Any
 from nbtrain.capture.log import DATA, EVAL, OTHER, Kind
 from nbtrain.capture.source.lines import Stack
 from nbtrain.capture.steps import passes
-from nbtrain.capture.steps.counters import EpochCounter, SampleCounter, loaders_of
+from nbtrain.capture.steps.counters import EpochCounter, SampleCounter
 from nbtrain.capture.steps.naming import Place
 from nbtrain.capture.steps.provisional import Provisional
 from nbtrain.capture.steps.rows import StepRows
-from nbtrain.capture.steps.segments import (
+from nbtrain.capture.steps.segment import (
     BACKWARD_PASS,
     BATCH,
     EXPLICIT,
@@ -21,8 +21,8 @@ from nbtrain.capture.steps.segments import (
     NOTHING,
     UPDATE,
     Segment,
-    Segmenter,
 )
+from nbtrain.capture.steps.segmenter import Segmenter
 from nbtrain.capture.steps.totals import Totals
 
 _RULE_NAMES = {
@@ -217,8 +217,8 @@ class StepDetector:
             return True  # the next batch was fetched between forward and backward
         if not (segment.forwards and loose.fetches) or loose.inference or self._trailer is not None:
             return False
-        same_loaders = loaders_of(loose) == loaders_of(segment)
-        if same_loaders and not self._epochs.trained.isdisjoint(loaders_of(loose)):
+        same_loaders = loose.loaders == segment.loaders
+        if same_loaders and not self._epochs.trained.isdisjoint(loose.loaders):
             return False  # `_settle_training` decides
         if segment.trains:
             return not segment.fresh_graph
@@ -258,8 +258,8 @@ class StepDetector:
         """A batch that was skipped or interrupted, or whose loss is kept for a later backward pass."""
         if not loose.train_mode:
             return False
-        loaders = loaders_of(loose)
-        training = self._epochs.trained | (loaders_of(following) if following and following.trains else set())
+        loaders = loose.loaders
+        training = self._epochs.trained | (following.loaders if following and following.trains else set())
         if not loaders.isdisjoint(training):
             return True
         interrupted = following is None and loose.batches == 1
@@ -270,7 +270,7 @@ class StepDetector:
         function = passes.function_of(segment, namer)
         first = self._passes is None or self._passes[0] != function
         if first or self._passes is None:
-            own_loader = self._epochs.trained.isdisjoint(loaders_of(segment))
+            own_loader = self._epochs.trained.isdisjoint(segment.loaders)
             self._passes = function, passes.judge(segment, namer, own_loader=own_loader, step=self._current)
         place = self._passes[1]
         goes_on = (
@@ -391,13 +391,13 @@ class StepDetector:
                 self._samples.keep(first)
                 if _rule_of(segment) == BATCH:
                     self.provisional.add_batch(first)
-            elif self.rule == BATCH and first.train_mode and loaders_of(first) & loaders_of(segment):
+            elif self.rule == BATCH and first.train_mode and first.loaders & segment.loaders:
                 self._unused = first.batches, sum(totals.times), totals.samples or 0
             segment.epochs = segment.epochs or first.epochs
         return first if ahead is None else _joined(first, ahead)
 
     def _book_earlier(self, earlier: Segment, first_step: Segment) -> None:
-        own_loader = loaders_of(earlier).isdisjoint(loaders_of(first_step))
+        own_loader = earlier.loaders.isdisjoint(first_step.loaders)
         related = first_step.module in (0, earlier.module)
         place = passes.judge(earlier, self.rows.namer, own_loader=own_loader, ever_trained=related)
         passes.book(earlier, place, self.rows.namer, first=True, last=True)
@@ -436,7 +436,7 @@ class StepDetector:
         """Passes in an explicit step are its own work, unless it trains on something else."""
         asides, self._asides = self._asides, []
         for aside in asides:
-            loaders = loaders_of(aside)
+            loaders = aside.loaders
             own_loader = self._epochs.trained.isdisjoint(loaders)
             if step is not None and step.trains and (not aside.train_mode or (loaders and own_loader)):
                 place = passes.judge(aside, self.rows.namer, own_loader=own_loader)

@@ -10,7 +10,7 @@ from nbtrain.capture.source.lines import Stack
 from nbtrain.capture.steps.detector import StepDetector
 from nbtrain.capture.steps.events import Events
 from nbtrain.capture.steps.rows import StepRows
-from nbtrain.capture.steps.segments import BACKWARD_PASS, EXPLICIT, FETCH, UPDATE, Segment
+from nbtrain.capture.steps.segment import BACKWARD_PASS, EXPLICIT, FETCH, UPDATE, Segment
 from nbtrain.devices import clock
 from nbtrain.record.model import RankRecord
 

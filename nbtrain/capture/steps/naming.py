@@ -111,6 +111,8 @@ class Namer:
         self._proven[id(call.code)] = call.code, place
 
     def proven_place(self, stack: Stack) -> Place | None:
+        if not self._proven:
+            return None
         found = (self._proven.get(id(call.code)) for call in self._split(stack)[1])
         return next((each[1] for each in found if each is not None), None)
 

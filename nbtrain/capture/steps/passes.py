@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbtrain.capture.log import BACKWARD, COMM, DATA, EVAL, FORWARD, OPTIMIZER, OTHER
 from nbtrain.capture.steps.naming import INFERENCE, VALIDATION, Namer, Place
-from nbtrain.capture.steps.segments import Segment
+from nbtrain.capture.steps.segment import Segment
 from nbtrain.capture.steps.totals import ENOUGH_SAMPLES, Gap
 
 _WORK = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, OTHER)

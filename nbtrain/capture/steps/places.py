@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from nbtrain.capture.durations import Durations
 from nbtrain.capture.log import OTHER
 from nbtrain.capture.source.lines import Line, Stack, code_of, label_of
@@ -43,6 +45,7 @@ class Places:
         self._rank, self._namer = rank, namer
         self._gaps: dict[tuple[Line, Line], _GapStats] = {}
         self._unnamed: dict[tuple[Line, Line], list[float]] = {}  # count and time, since the last rows
+        self._described: dict[Place, tuple[str, ...]] = {}  # as the table has them
         self._written_at = 0.0
         self._stage: int | None = None
         self._steps_in_stage = 0
@@ -77,14 +80,16 @@ class Places:
         for (step, gap), stacks in sampled.items():
             self._use_samples((*lines[gap], ms[step, gap], 0.0, stacks), gaps[gap], Totals(0.0))
         long = ms >= _MIN_NAMED_MS
-        named, long_ms = long.any(0).nonzero()[0].tolist(), ms * long
+        named = long.any(0).nonzero()[0].tolist()
         detailed = self._steps_in_stage < _DETAILED_STEPS and any(gaps[gap].samples for gap in named)
-        size = 1 if detailed else len(ms)
-        for at in range(0, len(ms), size):
-            for gap in named:
-                if count := int(long[at : at + size, gap].sum()):
-                    self._add_unnamed(lines[gap], count, float(long_ms[at : at + size, gap].sum()))
-            self._end_steps(size, first + at + size - 1, last_start)
+        # How often each gap was long, and for how long: in each step, or in all together.
+        sums = np.stack((long, ms * long), -1)[:, named]
+        size, sums = (1, sums) if detailed else (len(ms), sums.sum(0, keepdims=True))
+        for at, row in enumerate(sums.tolist(), 1):
+            for gap, (count, long_ms) in zip(named, row, strict=True):
+                if count:
+                    self._add_unnamed(lines[gap], int(count), long_ms)
+            self._end_steps(size, first + at * size - 1, last_start)
 
     def _add_unnamed(self, key: tuple[Line, Line], count: int, ms: float) -> None:
         entry = self._unnamed.setdefault(key, [0, 0.0])
@@ -202,9 +207,9 @@ class Places:
         return {place: gap[2] * count / len(stacks) for place, count in shares.items()}
 
     def _write(self, places: dict[Place, tuple[int, float]], step: int, when: str) -> None:
-        append = self._rank["places"].append
+        append, described = self._rank["places"].append, self._described
         for place, (count, ms) in places.items():
             if ms > 0:
-                append(
-                    (step, when, place.part, place.kind, place.location, code_of(place.line), int(count), ms)
-                )
+                if place not in described:
+                    described[place] = place.part, place.kind, place.location, code_of(place.line)
+                append((step, when, *described[place], int(count), ms))

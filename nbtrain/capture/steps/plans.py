@@ -7,6 +7,7 @@ from, and each figure of the step comes out as a formula which serves every repe
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from nbtrain.capture.log import Key, Kind
 from nbtrain.capture.steps.detector import StepDetector
 from nbtrain.capture.steps.events import Events
-from nbtrain.capture.steps.segments import UPDATE, Segment
+from nbtrain.capture.steps.segment import UPDATE, Segment
 from nbtrain.capture.steps.totals import Means, Totals
 from nbtrain.record.schema import STEPS
 
@@ -120,7 +121,7 @@ class Plan:
         self.gap_inputs = np.array([_input_of(gap[2]) for gap in totals.gaps], int)
         self._host_gap_inputs = np.array([_input_of(gap[3]) for gap in totals.gaps], int)
         self.gap_ends: list[int] = (self._host_gap_inputs - 1).tolist()  # places among the events
-        spans = twin.segmenter.spans or []
+        spans: Any = twin.segmenter.spans or []
         self._span_phases, self._span_inputs = spans[::4], np.array([*map(_input_of, spans[2::4])], int)
 
     def inputs(self, events: Events, count: int) -> Matrix:
@@ -161,7 +162,7 @@ class Plan:
         spans[..., 2] = inputs[:, places]
         if self._on_device:
             spans[..., 3] = inputs[:, places + self.length]
-        return spans.ravel().tolist()
+        return array("d", spans.tobytes())
 
     def summed(self, sums: Matrix, highest: Matrix) -> Totals:
         """Many repeats as one span of the run, from the sums and the maxima of their inputs."""

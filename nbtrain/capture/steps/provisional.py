@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtrain.capture.log import OTHER
 from nbtrain.capture.source.lines import NOWHERE, Stack
-from nbtrain.capture.steps.segments import Segment
+from nbtrain.capture.steps.segment import Segment
 from nbtrain.capture.steps.totals import Totals
 
 _MAX_FUNCTIONS = 64

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from typing import Any
 
 from nbtrain.capture.log import WIDTH
@@ -21,7 +22,7 @@ class LogReader:
     def __init__(self, rank: RankRecord, started: float, first_step: int, loop: Stack = ()) -> None:
         self._rank, self._events = rank, Events(started)
         self._detector = StepDetector(StepRows(rank, started, first_step), started, loop)
-        self._detector.segmenter.spans = []
+        self._detector.segmenter.spans = array("d")
         self._repeats = Repeats(self._detector, self._events)
 
     def read(self, entries: list[Any], device_ms: list[float] | None, *, hold: bool = True) -> None:

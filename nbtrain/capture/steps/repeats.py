@@ -140,7 +140,7 @@ class Repeats:
                 logs = list(zip(plan.log_names, values[len(COLUMN) :], strict=True))
                 rows.write_logs(logs, step, [values[column] for column in _CAPTURED])
         if detector.segmenter.spans is not None:
-            detector.segmenter.spans += plan.spans(inputs, events)
+            detector.segmenter.spans.extend(plan.spans(inputs, events))
         gaps, sums = inputs[:, plan.gap_inputs], figures[:, : len(COLUMN)]
         events.at = end
         detector.skip_to(events.times[end - 1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from itertools import repeat
 from operator import add, itemgetter
 from typing import Any
@@ -212,10 +212,10 @@ class StepRows:
                 "and run.metrics has them all. Leave the step's number out of a name."
             )
 
-    def write_spans(self, spans: list[Any]) -> bool:
+    def write_spans(self, spans: MutableSequence[float]) -> bool:
         """Empty `Segmenter.spans` into the table, and say whether there is room for more."""
         phases, starts, host_ms, device_ms = np.array(spans, float).reshape(-1, 4)[: self._spans_left].T
-        spans.clear()
+        del spans[:]
         names = {"name": _PHASE_NAMES[phases.astype(int)], "kind": ["phase"] * len(phases)}
         times = {"start_s": starts - self.started, "host_ms": host_ms, "device_ms": device_ms}
         self.rank["spans"].extend(names | times)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from typing import Any, ClassVar, NamedTuple
 
 from nbtrain.capture.log import (
@@ -21,12 +21,10 @@ from nbtrain.capture.steps.events import Events
 from nbtrain.capture.steps.generation import Generations, TokenTimer
 from nbtrain.capture.steps.losses import Losses, plus
 from nbtrain.capture.steps.naming import SAVING, VALIDATION, Namer, Place, meaning_of
-from nbtrain.capture.steps.totals import Totals
+from nbtrain.capture.steps.segment import BACKWARD_PASS, BATCH, FETCH, NOTHING, UPDATE, Segment
 from nbtrain.devices.base import Reading
 from nbtrain.record.schema import OVERRIDABLE
 
-# What makes a step. A run moves up this list as it shows more.
-NOTHING, FETCH, BATCH, BACKWARD_PASS, UPDATE, EXPLICIT = range(6)
 _MODEL = (Kind.FORWARD, Kind.BACKWARD)
 # Updates are counted up to here, which is more than the optimizers that can take turns.
 _MANY_UPDATES = 17
@@ -40,60 +38,6 @@ class _Update(NamedTuple):
     rates: tuple[float, ...] = ()  # those that came one by one
     skipped: float = 0.0
     parameters: tuple[int, ...] = ()
-
-
-class Segment:
-    """What ran between two cuts. Defaults sit on the class because one is made for every batch."""
-
-    fetches = 0
-    epochs: tuple[Epoch, ...] = ()  # the passes over loaders that the fetches were from
-    batches = 1  # more, once the step detector has joined segments
-    forwards = 0
-    graphs = False  # a forward ran with gradients on
-    train_mode = False  # one of those may be trained on
-    inference = False  # a forward ran with gradients off, or in eval mode
-    eval_mode = False
-    stack: Stack = ()  # of the first forward
-    module = 0  # the first that may be trained on, or else the first that ran
-    tail = 0  # the gaps from this index on came after the last fetch or forward
-    backwards = 0
-    fresh_graph: bool | None = None  # the backward pass reached into no earlier batch; None if unknown
-    optimizers = 0  # a bit for each that stepped
-    exhausted = False  # a loader ran out, so whatever comes next is a new batch
-    first = False  # nothing has happened yet in the profile
-    opens = False  # `steps()` began a step here
-    closes = False  # `step()` ended a step here
-    ends_item = False  # `steps()` is about to fetch the next item
-
-    def __init__(self, start: float) -> None:
-        self.totals = Totals(start)
-
-    @property
-    def trains(self) -> bool:
-        return bool(self.backwards or self.optimizers)
-
-    def copy(self, *, rows: bool = True) -> Segment:
-        twin = copy.copy(self)
-        twin.totals = self.totals.copy(rows=rows)
-        return twin
-
-    def add(self, later: Segment, *, rows: bool = True) -> Segment:
-        if later.forwards or later.fetches or later.exhausted:
-            self.tail = len(self.totals.gaps) + later.tail
-        self.totals.add(later.totals, rows=rows)
-        self.fetches += later.fetches
-        self.epochs += tuple(epoch for epoch in later.epochs if epoch not in self.epochs)
-        self.batches = self.batches * bool(self.forwards) + later.batches * bool(later.forwards) or 1
-        self.forwards += later.forwards
-        self.graphs |= later.graphs
-        self.train_mode |= later.train_mode
-        self.inference |= later.inference
-        self.eval_mode |= later.eval_mode
-        self.stack, self.module = self.stack or later.stack, self.module or later.module
-        self.backwards += later.backwards
-        self.optimizers |= later.optimizers
-        self.closes = later.closes
-        return self
 
 
 class Segmenter:
@@ -115,8 +59,8 @@ class Segmenter:
         self.time = start  # of the latest change of phase
         self.line = NOWHERE
         self.samples: list[tuple[float, Stack]] | None = None  # of the gap that is under way
-        # While it is a list, it gets four numbers for each phase: its index, start, and host and device ms.
-        self.spans: list[Any] | None = None
+        # Unless it is None, it gets four numbers for each phase: its index, start, and host and device ms.
+        self.spans: MutableSequence[float] | None = None
         self.at_cut = False  # the latest event began a segment
         self._phase = OTHER
         self._outer = OTHER  # the phase that the latest event interrupted, apart from our own
@@ -219,7 +163,7 @@ class Segmenter:
             stacks = None if self.samples is None else self._sampled(events.times[at], device_ms)
             totals.gaps.append((self.line, line, device_ms, ms, stacks))
         elif self.spans is not None and ended != OVERHEAD:
-            self.spans += ended, self.time, ms, totals.device and device_ms
+            self.spans.extend((ended, self.time, ms, device_ms if totals.device else math.nan))
         if line is not NOWHERE:
             self.line = line
         if self._generations is not None:

@@ -114,7 +114,7 @@ class GradientProbe(Probe):
         """`scale` is what a GradScaler has left in the gradients."""
         try:
             if tracked.updates >= tracked.next_sample:
-                return self._measure_layers(tracked, parameters_of(optimizer), scale, skipped)
+                return self._measure_layers(tracked, optimizer, scale, skipped)
             grads = [*map(_grad_of, chain.from_iterable(map(_parameters_of, optimizer.param_groups)))]
             measure = self._use_early if self._early_pass == self._scheduler.passes else self._measure
             return measure(grads, tracked.gradients, scale)
@@ -233,11 +233,12 @@ class GradientProbe(Probe):
     # ---- Each layer, in sampled steps
 
     def _measure_layers(
-        self, tracked: Tracked, parameters: list[Tensor], scale: Tensor | None, skipped: bool | PendingValue
+        self, tracked: Tracked, optimizer: Optimizer, scale: Tensor | None, skipped: bool | PendingValue
     ) -> Ending:
         self.note_clipping(tracked)
         if not self.wanted_now:
             return PLAIN_ENDING
+        parameters = parameters_of(optimizer)
         layers, scheduler, weights = tracked.gradients, self._scheduler, None
         if layers is None or layers.keys != [*map(id, parameters)]:
             layers = self._name(tracked, parameters)
