@@ -90,6 +90,7 @@ class Recorder:
         self.updates = self.items = 0  # of optimizers, and of `nbtrain.steps()`
         self.explicit_updates: int | None = None  # the run's count at the latest `step()` or item
         self.started = clock.now()
+        self.is_wanted = True  # or else nobody will see the run, so its end reads and waits for nothing
         self.on_start: list[Callable[[], None]] = []
         self.on_pause: list[Callable[[], None]] = []
         self.on_tick: list[Callable[[], None]] = []  # about twice a second
@@ -271,8 +272,13 @@ class Recorder:
             self._steps.write_totals()
             self.regions.write()
 
+    @property
+    def may_have_trained(self) -> bool:
+        return bool(self.scheduler.passes or self.updates or self.items or self.explicit_updates is not None)
+
     def finish(self, *, wait: bool = True) -> None:
         """End the last step and settle the tables. Without `wait`, the device is not waited for."""
+        wait &= self.is_wanted
         if wait and self.log.thread == threading.get_ident():
             self._run_posted()
         self.log.thread = None
@@ -373,6 +379,8 @@ class Recorder:
             self.tracker.lose(error)
 
     def _settle(self, end: float) -> None:
+        if not self.is_wanted:
+            return
         self.read_log(give_up=True)
         self._steps.finish(end)
         self._publish(end)

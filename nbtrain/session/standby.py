@@ -38,7 +38,7 @@ class Standby:
 
     def close(self, error: BaseException | None) -> Run | None:
         """The run, if the code trained."""
-        latest = last_run()
+        latest, self._recorder.is_wanted = last_run(), self._recorder.may_have_trained
         with interrupts_postponed(REPORT_LIMIT_S), self._outputs:
             try:
                 self._profile.__exit__(None if error is None else type(error), error, None)
