@@ -10,6 +10,11 @@ Status = Literal["running", "finished", "failed", "interrupted", "incomplete"]
 BUFFER_BROADCAST = "DDP's broadcast of buffers"
 
 
+def is_rss(memory_source: str | None) -> bool:
+    """Whether memory was read as the process's resident set, which holds more than tensors and is noisy."""
+    return "RSS" in (memory_source or "")
+
+
 class Wait(TypedDict, total=False):
     """Where a rank was when its job hung."""
 

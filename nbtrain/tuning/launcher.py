@@ -26,6 +26,7 @@ from nbtrain.jobs.cells import Cell, cell_task
 from nbtrain.jobs.pickling import pickler
 from nbtrain.jobs.pickling.diagnosis import ShippingError
 from nbtrain.jobs.tasks import Answer, Task
+from nbtrain.record.state import is_rss
 from nbtrain.session.scripts import Script
 from nbtrain.tuning.isolation import stand_ins, trackers
 from nbtrain.tuning.isolation.files import protect_files
@@ -137,7 +138,7 @@ class _Trial(Task):
         result = run_trial(lambda: tasks.pop().run(0), self.request, self.settings, device, batches, prepare)
         if self.request.batches == "record":
             torch.save(batches, shared / _BATCHES, pickle_module=cloudpickle)
-        if result.peak_bytes is not None and result.memory_source.startswith("process RSS"):
+        if result.peak_bytes is not None and is_rss(result.memory_source):
             result.peak_bytes += _library_bytes_not_inherited()
         return Answer(result)
 

@@ -7,7 +7,8 @@ import time
 
 from nbtrain.views.live.frontend import Output, kernel_shell
 from nbtrain.views.live.terminal import stderr_is_terminal
-from nbtrain.views.report.tuning import Outcome, headline, tuning_html, tuning_text
+from nbtrain.views.report.tuning import headline, tuning_html, tuning_text
+from nbtrain.views.report.tuning_outcome import Outcome
 
 # Drawing takes the cores from the trial, so between changes only the clock is redrawn, and seldom.
 REDRAW_S = 3.0

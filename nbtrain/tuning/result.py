@@ -6,7 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from nbtrain.views.report.forecast import Estimate
-from nbtrain.views.report.tuning import Outcome, plot_tuning, tuning_html, tuning_text
+from nbtrain.views.report.tuning import plot_tuning, tuning_html, tuning_text
+from nbtrain.views.report.tuning_outcome import Outcome
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -16,7 +16,7 @@ from nbtrain.tuning.numerics import Judge
 from nbtrain.tuning.settings.base import Lines, Setting
 from nbtrain.tuning.survey import Survey
 from nbtrain.units import format_bytes
-from nbtrain.views.report.tuning import Outcome, Row
+from nbtrain.views.report.tuning_outcome import Outcome, Row
 
 # A trial times this share of the time limit, within these bounds in seconds.
 TIMED_SHARE, MIN_TIMED_S, MAX_TIMED_S = 1 / 150, 0.3, 5.0

@@ -11,7 +11,7 @@ from nbtrain.analysis.findings.loop_bugs import report, seen
 from nbtrain.analysis.findings.phrases import part_name
 from nbtrain.analysis.findings.shares import REPEATS
 from nbtrain.analysis.window import Floats, Window, measured, median
-from nbtrain.record.state import Meta
+from nbtrain.record.state import Meta, is_rss
 from nbtrain.units import format_bytes, format_count
 
 LEAK_STEPS = 24
@@ -34,7 +34,7 @@ class _Growth(NamedTuple):
 
 
 def _is_rss(window: Window) -> bool:
-    return "RSS" in window.state.get("memory_source", "")
+    return is_rss(window.state.get("memory_source"))
 
 
 def _floor(window: Window) -> float:

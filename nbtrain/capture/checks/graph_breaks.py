@@ -53,7 +53,7 @@ class GraphBreakCheck(Check):
         reasons = torch_compat.graph_breaks()
         # `torch.compiler.reset()` empties the list.
         new, self._read = reasons[self._read if self._read <= len(reasons) else 0 :], len(reasons)
-        self._note(new, compilations, lambda line: True, self.recorder.step)
+        self._note(new, compilations, lambda line: True, older=False)
 
     def _on_meet(self, module: nn.Module) -> None:
         count, compilations = self._older
@@ -69,14 +69,15 @@ class GraphBreakCheck(Check):
         lines = {(code.co_filename, at) for code in codes for _, _, at in code.co_lines()}
         lines = {line for line in lines if not is_plumbing(line[0])}
         ours = [each for each in compilations if _frame_of(each) in lines]
-        self._note(torch_compat.graph_breaks()[:count], ours, lines.__contains__, None)
+        self._note(torch_compat.graph_breaks()[:count], ours, lines.__contains__, older=True)
 
     def _note(
         self,
         reasons: Sequence[Any],
         compilations: list[Any],
         is_ours: Callable[[Line], bool],
-        step: int | None,
+        *,
+        older: bool,
     ) -> None:
         for stack, reason, whole in _breaks(reasons, compilations):
             lines = [line for line in stack if line[0] and not is_plumbing(line[0])]
@@ -89,6 +90,7 @@ class GraphBreakCheck(Check):
         for each in compilations:
             self._facts["graphs"] += bool(each.graph_op_count and not each.cache_size)
             if _LIMIT.search(_first_line(each.fail_reason or "")) and "limit" not in self._facts:
+                step = None if older else self.recorder.step
                 limit = self._facts["limit"] = {"step": step, "reason": recompile_reason(each)}
                 if (line := _frame_of(each))[0] and not is_plumbing(line[0]):
                     limit["location"] = describe(line)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 import sys
@@ -18,8 +17,8 @@ from torch.optim import Optimizer
 from nbtrain.capture.checks.check import Check, is_plain, users_forward
 from nbtrain.capture.checks.weighing import Weights, gained, min_rise, open_figures, weigh
 from nbtrain.capture.sampling import Look
-from nbtrain.capture.source.lines import Line, code_of, describe, is_users
-from nbtrain.capture.source.parsing import source_of
+from nbtrain.capture.source.feeding import defined_in, feeding_line, only_line
+from nbtrain.capture.source.lines import Line, code_of, describe
 from nbtrain.capture.source.variables import user_frames, visible_variables
 from nbtrain.devices import clock, torch_compat
 from nbtrain.devices.autograd_graph import parents_of, walk
@@ -28,8 +27,6 @@ from nbtrain.frames import variables_of
 from nbtrain.memory.reach import StorageWalker
 
 _CONTAINERS = (list, dict, deque, set)
-_FEEDERS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "push"})
-_FEEDERS |= {"add_", "mul_", "lerp_", "copy_"}  # of a running average
 _NEW_FIGURE = re.compile(r"^[^#]*\b(plt|pyplot)\.(figure|subplots|subplot_mosaic)\(")
 # Fewer or smaller figures are results that the user wants to see.
 _MIN_FIGURES, _MIN_FIGURE_BYTES = 4, 16e6
@@ -102,50 +99,6 @@ def _reaches_back(tensor: Tensor, mark: int) -> bool:
     return min(numbers, default=mark) < mark and any(
         mark <= each < (mark + numbers[0]) / 2 for each in numbers
     )
-
-
-def _only_line(pattern: re.Pattern[str], sources: list[str]) -> Line | None:
-    numbered = ((name, *each) for name in sources for each in enumerate(source_of(name).lines, 1))
-    lines = [(name, number) for name, number, text in numbered if pattern.search(text)]
-    return lines[0] if len(lines) == 1 else None
-
-
-def _feeding_line(name: str, sources: list[str]) -> Line | None:
-    """The line that adds to the variable. None if several do, since any of them might be the one."""
-    tail = name.partition(".")[2]
-
-    def is_it(node: ast.AST) -> bool:
-        text = ast.unparse(node)
-        # In a method, `trainer.losses` is `self.losses`.
-        return text == name or (bool(tail) and text == f"self.{tail.rpartition('.')[2]}")
-
-    def feeds(node: ast.AST) -> bool:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _FEEDERS:
-            owner = node.func.value
-            by_key = isinstance(owner, ast.Subscript) and not isinstance(owner.slice, ast.Constant)
-            return is_it(owner) or (by_key and name.startswith(f"{ast.unparse(owner.value)}["))  # type: ignore[attr-defined]
-        if isinstance(node, ast.Assign):
-            target = node.targets[0]
-            if isinstance(target, ast.Subscript) and is_it(target.value):
-                return True
-            return is_it(target) and any(map(is_it, ast.walk(node.value)))
-        return isinstance(node, ast.AugAssign) and is_it(node.target)
-
-    word = name.rpartition(".")[2].partition("[")[0]
-    for filename in sources:
-        source = source_of(filename)
-        mentions = {number for number, text in enumerate(source.lines, 1) if word in text}
-        nodes = ast.walk(source.tree) if source.tree and mentions else ()
-        numbers = {at for node in nodes if (at := getattr(node, "lineno", 0)) in mentions and feeds(node)}
-        lines = [(filename, number) for number in numbers]
-        # Training and validation often each have a local variable of one name.
-        code = next((frame.f_code for frame in user_frames() if name in frame.f_code.co_varnames), None)
-        if len(lines) > 1 and code is not None:
-            own = {(code.co_filename, number) for _, _, number in code.co_lines()}
-            lines = [line for line in lines if line in own] or lines
-        if lines:
-            return lines[0] if len(lines) == 1 else None
-    return None
 
 
 class LeakCheck(Check):
@@ -239,7 +192,7 @@ class LeakCheck(Check):
             name = facts["variable"]
             facts["share"] = min(facts["held_bytes"] / (now - level), 1.0)
             fetch = re.compile(rf"\bnext\({re.escape(name)}\b|\bin (\w+\()?{re.escape(name)}\b")
-            line = _only_line(fetch, [*self._sources]) if facts["type"] == "itertools.cycle" else None
+            line = only_line(fetch, [*self._sources]) if facts["type"] == "itertools.cycle" else None
             if self._found.get(name, facts)["holds"] == "tensors":
                 self._keep(facts, variables.get(name.rpartition(".")[0]), line)
 
@@ -248,7 +201,7 @@ class LeakCheck(Check):
         sizes = open_figures()[self._figures :]
         if len(sizes) >= _MIN_FIGURES and sum(sizes) >= _MIN_FIGURE_BYTES:
             facts = {"variable": "pyplot", "holds": "figures", "items": len(sizes), "held_bytes": sum(sizes)}
-            self._keep(facts, None, _only_line(_NEW_FIGURE, [*self._sources]))
+            self._keep(facts, None, only_line(_NEW_FIGURE, [*self._sources]))
 
     def _last_census(self) -> None:
         if self.backward.passes >= _CHAINED_STEPS:
@@ -306,7 +259,7 @@ class LeakCheck(Check):
         for path, layer in self._layers(roots=True).items() if mark else ():
             for key, value in [*vars(layer).items(), *own_buffers(layer).items()]:
                 if type(value) is Tensor and _reaches_back(value, mark):
-                    self._sources.update(dict.fromkeys(_defined_in(layer)))
+                    self._sources.update(dict.fromkeys(defined_in(layer)))
                     self._keep({"variable": f"{path}.{key}", "holds": "average"}, layer)
 
     def _check_tensor(self, name: str, tensor: Tensor, owner: object) -> None:
@@ -362,7 +315,7 @@ class LeakCheck(Check):
     def _keep(self, facts: dict[str, Any], owner: object, line: Line | None = None) -> None:
         name = facts["variable"]
         earlier = self._found.get(name, {})
-        if not earlier and (line := line or _feeding_line(name, [*self._sources, *_defined_in(owner)])):
+        if not earlier and (line := line or feeding_line(name, [*self._sources, *defined_in(owner)])):
             self._lines[name] = line
             facts.update(location=describe(line), code=code_of(line))
         self._found[name] = {**earlier, **facts}
@@ -393,9 +346,3 @@ def _bytes(walker: StorageWalker, item: Any) -> int:
     # The rows of one batch, as from `kept.extend(outputs)`, share its storage.
     least = item.nbytes if type(item) is Tensor and is_plain(item) else 0
     return max(_plain_bytes(item) + sum(storage.nbytes for storage in walker.claim("", item).storages), least)
-
-
-def _defined_in(owner: object) -> list[str]:
-    """The user's files, or cells, that hold the methods of the object's class."""
-    methods = (getattr(method, "__code__", None) for method in vars(type(owner)).values())
-    return [code.co_filename for code in methods if code is not None and is_users(code.co_filename)][:1]

@@ -20,6 +20,7 @@ from nbtrain.capture.source.lines import describe, is_users
 from nbtrain.capture.source.variables import loop_frames, own_variables
 from nbtrain.memory import roots
 from nbtrain.memory.reach import StorageWalker
+from nbtrain.record.state import is_rss
 
 # A walk looks at so many objects of one variable, and of all. A variable that has more is not weighed.
 _MAX_OBJECTS, _MAX_WALK = 20_000, 100_000
@@ -47,7 +48,7 @@ Weights = dict[str, Weight]
 
 
 def min_rise(recorder: Recorder) -> float:
-    return _MIN_RSS_RISE_BYTES if "RSS" in recorder.rank.state.get("memory_source", "") else _MIN_RISE_BYTES
+    return _MIN_RSS_RISE_BYTES if is_rss(recorder.rank.state.get("memory_source")) else _MIN_RISE_BYTES
 
 
 def _attributes(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbtrain.analysis.findings.phrases import name_line
+from nbtrain.record.state import is_rss
 from nbtrain.record.table import Arrays
 from nbtrain.units import format_bytes, format_ms
 from nbtrain.views.report.blocks import Block, Listing, Section, SourceLine
@@ -69,7 +70,7 @@ class _Figures:
         self._table = table
         self._on_gpu = bool(np.isfinite(table["device_ms"]).any())
         self.memory = bool(np.isfinite(table["peak_increase_bytes"]).any())
-        self._min_bytes = _RSS_NOISE if "RSS" in subject.memory_source else 1
+        self._min_bytes = _RSS_NOISE if is_rss(subject.memory_source) else 1
         self.own = np.nan_to_num(
             np.where(np.isnan(table["self_device_ms"]), table["self_host_ms"], table["self_device_ms"])
         )
