@@ -7,7 +7,8 @@ SOURCES := pyproject.toml requirements/dev.txt package-lock.json hatch_build.py 
 	$(wildcard nbtrain/views/charts/static/*.js nbtrain/views/charts/static/*.css)
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/dev.txt
 # A file's tests share a kernel, so they stay together. conftest.py puts the slow files first.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Many tests wait, so three workers fill two cores. Hundreds start a Python, which needs the cached bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo check test lint lab notebooks benchmarks versions chromium
 

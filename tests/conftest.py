@@ -1,5 +1,6 @@
 """Settings for every test."""
 
+import gc
 import os
 import re
 import signal
@@ -73,6 +74,13 @@ def ticking(monkeypatch):
     fake = FakeClock()
     monkeypatch.setattr("nbtrain.devices.clock.now", fake)
     return fake
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_objects_are_frozen():
+    """The libraries and the earlier files leave millions, and a collection would take a second over them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

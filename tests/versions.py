@@ -17,6 +17,8 @@ PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "nbclient", "nbformat", "playwright"]
 # The browser, the builds and the other frameworks do not depend on these versions, and CI covers them.
 SELECTION = ["-m", "not browser and not packaging and not frameworks", "--ignore", "tests/tutorials"]
+# As in the Makefile.
+WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
 
 SETS = ["oldest", "colab", "newest"]
 COLAB_PYTHON = "3.13"
@@ -71,9 +73,9 @@ def main():
         show = "import sys, torch; print('Python', sys.version.split()[0], 'and torch', torch.__version__)"
         versions = subprocess.check_output([python, "-c", show], text=True).strip()
         outcomes[versions] = subprocess.call(
-            [python, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *SELECTION, *pytest_arguments],
+            [python, "-m", "pytest", *WORKERS, *SELECTION, *pytest_arguments],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""},
         )
     for versions, code in outcomes.items():
         print(f"{versions}: {'FAILED' if code else 'passed'}")
