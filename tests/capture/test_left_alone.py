@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from nbtrain import frames
@@ -24,6 +23,7 @@ from nbtrain.capture.device_tracker import DeviceTracker
 from nbtrain.capture.measurements import fetches, forward
 from nbtrain.capture.measurements.gradients.monitor import GradientProbe
 from nbtrain.capture.source import lines, parsing
+from nbtrain.devices.torch_compat.tensors import PUSH_MODE
 from tests.footprint import WorkerFootprints, footprint
 from tests.loops import Net, loader, mse, quiet, train
 
@@ -136,14 +136,17 @@ def test_find_nan_runs_a_full_graph_and_it_compiles_afterwards():
 @pytest.mark.parametrize("event", ["call", "return"])
 def test_an_interrupt_as_the_dispatch_mode_is_entered_leaves_nothing(event):
     def interrupt(frame, now, arg):
-        if now == event and frame.f_code is TorchDispatchMode.__enter__.__code__:
+        if now == event and frame.f_code is PUSH_MODE.get().__code__:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
     before = footprint()
     sys.setprofile(interrupt)
-    with pytest.raises(KeyboardInterrupt), quiet(find_nan=True):
-        pass
+    try:
+        with pytest.raises(KeyboardInterrupt), quiet(find_nan=True):
+            pass
+    finally:
+        sys.setprofile(None)
     assert footprint() == before
 
 

@@ -24,7 +24,7 @@ store = TCPStore("127.0.0.1", port, is_master=True, **options)
 run.main(["--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2", "work.py"])
 """
 WORK = """
-import json, pathlib, psutil, torch
+import json, os, pathlib, psutil, torch
 from nbtrain import distributed
 
 before = distributed.is_initialized(), distributed.rank(), distributed.local_rank(), distributed.world_size()
@@ -38,6 +38,8 @@ result = [*before, model.module.weight.grad.item(), distributed.all_reduce_mean(
 pathlib.Path(f"{distributed.rank()}.json").write_text(json.dumps(result))
 distributed.barrier()
 torch.distributed.destroy_process_group()
+# On a busy machine, a thread of gloo's may ask for the GIL while Python exits, which aborts the process.
+os._exit(0)
 """
 
 

@@ -121,7 +121,12 @@ class Allocator:
 
     def _add(self, pool, **changes):
         for name, change in changes.items():
-            for stat in (self.stats[name]["all"], self.stats[name][pool]):
+            pools = self.stats[name]
+            for stat in (pools["all"], pools[pool]):
                 stat["current"] += change
-                stat["peak"] = max(stat["peak"], stat["current"])
-                stat["allocated" if change > 0 else "freed"] += abs(change)
+                if change <= 0:
+                    stat["freed"] -= change
+                else:
+                    stat["allocated"] += change
+                    if stat["current"] > stat["peak"]:
+                        stat["peak"] = stat["current"]
