@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import signal
 import sys
 import threading
@@ -50,6 +51,13 @@ def is_ours(value):
     return str(kind.__module__).startswith("nbtrain")
 
 
+@functools.lru_cache(maxsize=1024)
+def _may_be_ours(kind):
+    """Every test asks about thousands of attributes, and most can be passed over by their type."""
+    wrappers = functools.partial, types.MethodType, types.FunctionType
+    return kind in wrappers or str(kind.__module__).startswith("nbtrain")
+
+
 def patched():
     """The owner and the name of each attribute that holds something of nbtrain's."""
     for module, paths in _OWNERS.items():
@@ -57,8 +65,9 @@ def patched():
             owner = sys.modules.get(module)
             for part in filter(None, path.split(".")):
                 owner = getattr(owner, "__dict__", {}).get(part)
-            attributes = list(getattr(owner, "__dict__", {}).items())
-            yield from ((owner, name) for name, value in attributes if is_ours(value))
+            attributes = dict(getattr(owner, "__dict__", {}))
+            suspects = itertools.compress(attributes, map(_may_be_ours, map(type, attributes.values())))
+            yield from ((owner, name) for name in suspects if is_ours(attributes[name]))
 
 
 def footprint():

@@ -40,6 +40,7 @@ def start(tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_run_works_with_no_ipython_or_widgets(start, tmp_path):
     absent = ("IPython", "ipywidgets", "anywidget", "matplotlib", "pandas", "pyarrow")
     process = start("pass", prelude=f"sys.modules.update(dict.fromkeys({absent}))")
@@ -50,6 +51,7 @@ def test_run_works_with_no_ipython_or_widgets(start, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["code"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "code", "status"), [("1 / 0", 1, "failed"), ("sys.exit(3)", 3, "failed")])
 def test_a_failing_script_keeps_its_status_traceback_and_run(start, tmp_path, ending, code, status):
     process = start(ending, "--save", "runs", "--html", "report.html")
@@ -62,6 +64,7 @@ def test_a_failing_script_keeps_its_status_traceback_and_run(start, tmp_path, en
     assert "7 steps" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_script_saves_on_sigterm_and_still_dies_of_it(start, tmp_path):
     process = start("time.sleep(100)", "--save", "runs")
     assert "arguments" in process.stdout.readline()

@@ -78,6 +78,7 @@ def test_compilations_are_counted_with_their_reasons():
     assert recompiles[0]["location"] == f"test_pauses.py, line {Scaled.forward.__code__.co_firstlineno}"
 
 
+@pytest.mark.slow
 def test_a_profile_does_not_import_the_compiler():
     code = (
         "import sys, torch, nbtrain\n"

@@ -132,6 +132,7 @@ def print_held_and_rested_ms():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_pause_that_holds_the_gil_is_not_blamed_on_the_next_line():
     # A third thread that waits for the GIL may get it first, as the docs state. pytest's workers have one.
     program = "from tests.analysis.test_planted_faults import *; print_held_and_rested_ms()"

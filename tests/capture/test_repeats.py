@@ -94,6 +94,7 @@ def test_most_steps_of_a_regular_loop_need_no_rules(device, habit):
     assert profiled(device, [habit], {}, in_bulk=True)[1] > STEPS / 2
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(["cpu", "cuda"]),

@@ -43,6 +43,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_init_starts_the_group_under_torchrun(launch, tmp_path):
     # In torch 2.6, only the store without libuv takes an open socket.

@@ -26,6 +26,7 @@ def train(steps, pause):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "then"), [(10**9, ""), (3, "time.sleep(600)")], ids=["training", "stuck"])
 def test_a_killed_process_loses_two_seconds_at_most(tmp_path, steps, then):
     code = f"{TRAIN}\nwith nbtrain.profile(save=sys.argv[1], live=False):\n train({steps}, 0.02); {then}"
@@ -51,6 +52,7 @@ def test_a_killed_process_loses_two_seconds_at_most(tmp_path, steps, then):
     assert "the process died" in str(run)
 
 
+@pytest.mark.slow
 def test_training_carries_on_when_the_disk_takes_no_more(tmp_path):
     code = f"""{TRAIN}
 import resource

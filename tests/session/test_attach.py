@@ -119,6 +119,7 @@ for step in range(40):
     while step == 30 and not os.path.exists("go"):
         time.sleep(0.05)
 torch.distributed.destroy_process_group()
+time.sleep(0.5)  # a thread of gloo's that still wants the GIL when Python exits would abort the process
 """
 
 

@@ -61,6 +61,7 @@ def passing_tensors(memory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [True, "exact"])
 def test_a_passing_tensor_shows_in_its_step_only(memory):
     # A process that has run many tests can serve 100 MB from pages that it already holds.
