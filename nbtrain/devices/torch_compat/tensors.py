@@ -16,7 +16,7 @@ SAVED_TENSOR = PrivateName("torch._C", "_autograd.SavedTensor")
 # Where that is missing (torch 2.6), these tell which nodes were made under such hooks.
 PUSH_SAVE_HOOKS = PrivateName("torch._C", "_autograd._push_saved_tensors_default_hooks")
 POP_SAVE_HOOKS = PrivateName("torch._C", "_autograd._pop_saved_tensors_default_hooks")
-# A checkpoint keeps its inputs where no node shows them. From torch 2.14 on, the first calls the second.
+# A checkpoint keeps its inputs where no node shows them. From torch 2.14 on, it calls the second.
 CHECKPOINT = PrivateName("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator")
 CHECKPOINT_IMPL = PrivateName("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator_impl")
 # Whether a dispatch mode of ours is on, so that its undo can be listed before it is entered.
@@ -33,6 +33,11 @@ _SPARSE_PARTS = {
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
+
+
+def checkpoint_generator() -> PrivateName:
+    """The one that this version's `checkpoint` calls."""
+    return CHECKPOINT_IMPL if CHECKPOINT_IMPL.get_or(None) or torch.__version__ >= "2.14" else CHECKPOINT
 
 
 def watch_operators(run: Callable[..., Any], depth: int) -> Callable[[], None]:

@@ -111,7 +111,7 @@ class ModuleDive(Dive[ModuleTimer]):
         def nothing(*_: Any) -> None:
             pass
 
-        name = tensors.CHECKPOINT_IMPL if tensors.CHECKPOINT_IMPL.get_or(None) else tensors.CHECKPOINT
+        name = tensors.checkpoint_generator()
         if self.optional(name, "The inputs that checkpoints save are left out of the saved activations"):
             self.wrap(*name.locate(), lambda *args, **kwargs: timer.checkpointed(args), nothing)
         if not tensors.can_read_packed():
