@@ -14,7 +14,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
-TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "nbclient", "nbformat", "playwright"]
+TOOLS = [
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "httpx",
+    "hypothesis",
+    "nbclient",
+    "nbformat",
+    "playwright",
+]
 # The browser, the builds and the other frameworks do not depend on these versions, and CI covers them.
 SELECTION = ["-m", "not browser and not packaging and not frameworks", "--ignore", "tests/tutorials"]
 # As in the Makefile.

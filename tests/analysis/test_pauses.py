@@ -24,6 +24,7 @@ def train(model, sizes, before_step=lambda step: None):
 
 @pytest.fixture
 def no_automatic_collections():
+    gc.unfreeze()  # so that a collection is long beside any jitter
     gc.disable()
     yield
     gc.enable()

@@ -168,6 +168,7 @@ def test_a_checkpoint_that_is_saved_too_often():
 
 
 def test_collections_that_walk_a_large_heap():
+    gc.unfreeze()  # the libraries' objects are a part of that heap
     heap = [[] for _ in range(500_000)]
 
     class Littering(nn.Identity):

@@ -92,6 +92,7 @@ def cuda_stand_ins(card):
         private |= {
             "_accelerator_isAllocatorInitialized": lambda: card.started,
             "_accelerator_getDeviceIndex": card.index,
+            "_accelerator_getStream": card.current_stream,
             "_accelerator_getDeviceStats": statistics,
             "_accelerator_resetPeakStats": lambda index: allocator(index).reset_peaks(),
         }

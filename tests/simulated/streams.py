@@ -25,6 +25,9 @@ class Stream:
     def synchronize(self):
         self.card.wait("Stream.synchronize", self.free_at)
 
+    def is_capturing(self):
+        return self.card.graph is not None and self is self.card.graph.stream
+
     def wait_stream(self, other):
         self.free_at = max(self.free_at, other.free_at)
 
