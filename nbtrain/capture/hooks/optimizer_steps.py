@@ -7,9 +7,8 @@ compiled again; adding one crashes a step on another thread; and they are not to
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from sys import _getframe
-from types import FrameType
 from typing import Any
 
 from torch.autograd.profiler import record_function
@@ -17,15 +16,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from nbtrain.devices.torch_compat import opaque, uncompiled
+from nbtrain.frames import callers
 from nbtrain.patching import Patches
 
 # A class that was pickled by value, as a notebook's is for its ranks, has an equal copy of this code.
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def updates_in(frames: Iterable[FrameType]) -> int:
-    """How many calls of an optimizer's `step` a stack or a traceback is inside."""
-    return sum(frame.f_code == _STEP_WRAPPER for frame in frames)
+def is_nested_step() -> bool:
+    """Whether the `step` that is beginning was called from inside another."""
+    return sum(frame.f_code == _STEP_WRAPPER for frame in callers(_getframe())) > 1
 
 
 def watch_steps(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from sys import _getframe
 from threading import get_ident
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nbtrain.capture import active
-from nbtrain.capture.hooks.optimizer_steps import updates_in, watch_steps
+from nbtrain.capture.hooks.optimizer_steps import is_nested_step, watch_steps
 from nbtrain.capture.hooks.wrappers import Args, Kwargs, LeaveOut, contain, is_traced
 from nbtrain.capture.log import ALL_PHASES, BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, OVERHEAD, Kind
 from nbtrain.capture.measurements.backward import BackwardProbe
@@ -26,7 +25,6 @@ from nbtrain.capture.recorder import UNTRAINED, Recorder
 from nbtrain.capture.sampling import Tap
 from nbtrain.capture.source.lines import NOWHERE, PLUMBING, Line, calling_line, calling_stack, lines_at
 from nbtrain.devices.base import PendingValue
-from nbtrain.frames import callers
 from nbtrain.patching import Patches
 
 _LR, _FLOAT = repeat("lr"), frozenset({float})
@@ -133,7 +131,7 @@ class UpdateProbe(Probe):
 
     def _begin_with(self, step: Any, optimizer: Optimizer, *arguments: Any) -> Tracked | None:
         has_closure, tracked = any(map(callable, arguments)), None
-        if self.recorder.in_update not in (None, self._opened) and updates_in(callers(_getframe())) < 2:
+        if self.recorder.in_update not in (None, self._opened) and not is_nested_step():
             self.interrupted()  # Ctrl-C came just as the last step ended, so that one was never closed
         # Inside a step, this is a subclass calling `super().step()`, or a wrapper calling its optimizer.
         if not self.recorder.in_update:

@@ -17,6 +17,8 @@ FOREACH_MULTIPLY = PrivateName("torch", "_foreach_mul_")
 
 # Parts of the keys in a state dict that need not hold a tensor.
 EXTRA_STATE, PACKED_PARAMETERS = "_extra_state", "_packed_params"
+# The function that every call of a module goes through, as it is named in a stack.
+MODULE_CALL_FRAME = "_wrapped_call_impl"
 # What torch imports during a first step. A process that forks ranks imports it once for all of them.
 DYNAMO_MODULE = "torch._dynamo"
 LATE_IMPORTS = (DYNAMO_MODULE, "torch.profiler._cupti_monitor")

@@ -19,7 +19,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from nbtrain.capture.hooks.optimizer_steps import updates_in
 from nbtrain.devices.machine import usable_cores
 from nbtrain.distributed.placement import DEVICE_VARIABLE
 from nbtrain.errors import NbtrainError
@@ -29,7 +28,7 @@ from nbtrain.jobs.pickling import pickler
 from nbtrain.jobs.placement import own_device
 from nbtrain.jobs.tasks import Task
 from nbtrain.jobs.worker import displays, group, settings, stack_dumps, watcher
-from nbtrain.jobs.worker.step_boundary import StepBoundaryInterrupt
+from nbtrain.jobs.worker.step_boundary import StepBoundaryInterrupt, is_updating
 from nbtrain.record.folder import Launch
 
 # A rank that is done keeps its connections open this long for its peers, who may still be receiving.
@@ -132,7 +131,7 @@ class Rank:
                 boundary.cancel()
 
     def _why_weights_are_unsafe(self, error: BaseException, device: torch.device) -> str | None:
-        if updates_in(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if is_updating(traceback.walk_tb(error.__traceback__)):
             return "rank 0 ended inside optimizer.step, with only some of its parameters updated"
         if (
             device.type == "cuda"
