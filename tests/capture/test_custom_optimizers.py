@@ -1,5 +1,6 @@
 """An optimizer that is not torch's is followed, or else said to be unseen."""
 
+import cloudpickle
 import pytest
 import torch
 from pytest import approx  # noqa: PT013
@@ -94,3 +95,26 @@ def test_updates_by_hand_are_missing_and_not_zero():
     assert run.steps[["optimizer_ms", "lr"]].isna().all().all()
     assert run.steps[run.phases].sum(axis=1).tolist() == approx(run.steps.step_ms.tolist())
     assert "No optimizer step was seen" in str(run)
+
+
+def test_a_notebooks_own_optimizer_can_be_pickled_by_value_while_it_is_followed():
+    class ByHand:
+        def __init__(self, parameters):
+            self.parameters, self.lr = list(parameters), 0.5
+
+        def step(self):
+            return "stepped"
+
+        def zero_grad(self):
+            pass
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = ByHand(model.parameters())
+    with quiet() as run:
+        for _ in range(3):
+            model(torch.ones(4)).backward()
+            optimizer.step()
+            pickled = cloudpickle.dumps(optimizer)
+    assert run.steps.lr.tolist() == [0.5] * 3
+    assert b"nbtrain." not in pickled
+    assert cloudpickle.loads(pickled).step() == "stepped"

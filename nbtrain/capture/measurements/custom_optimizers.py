@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import inspect
 import sys
-import traceback
 import weakref
 from collections.abc import Iterator
-from types import FunctionType
+from operator import getitem
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbtrain.capture.hooks.wrappers import recording
 from nbtrain.capture.log import OPTIMIZER, OTHER
 from nbtrain.capture.measurements.backward import BackwardProbe
 from nbtrain.capture.measurements.forward import ForwardProbe
@@ -25,7 +26,8 @@ from nbtrain.capture.measurements.updates import UpdateProbe
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source.code import ProfiledCode, attribute
-from nbtrain.frames import variables_of
+from nbtrain.devices.torch_compat import uncompiled
+from nbtrain.frames import callers, variables_of
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _has_method(kind: type, name: str) -> bool:
-    return any(isinstance(vars(base).get(name), FunctionType) for base in kind.__mro__)
+    return any(isinstance(vars(base).get(name), FunctionType | _Method) for base in kind.__mro__)
 
 
 def _looks_like_an_optimizer(value: Any) -> bool:
@@ -56,6 +58,20 @@ def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
             rate = attribute(optimizer, "lr")
             return [{"params": value, "lr": rate if isinstance(rate, float | int | Tensor) else None}]
     return []
+
+
+class _Method:
+    """Stands in for a method of the user's own class. A class that is pickled by value keeps the original."""
+
+    def __init__(self, original: Any, wrapper: Any) -> None:
+        self._original, self._wrapper = original, wrapper
+
+    @uncompiled
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self._wrapper if instance is None else MethodType(self._wrapper, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ((self._original,), 0)
 
 
 class _StandIn:
@@ -98,7 +114,7 @@ class CustomOptimizerProbe(Probe):
     def _find(self) -> None:
         self._backward.on_end.remove(self._search)
         with self.recorder.own_work():
-            running = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
+            running = {frame.f_code for frame in callers(sys._getframe(1))}
             for value in self._candidates():
                 kind = type(value)
                 if kind in self._classes or not _looks_like_an_optimizer(value):
@@ -106,8 +122,12 @@ class CustomOptimizerProbe(Probe):
                 # A `step` that runs the backward pass is the whole training step.
                 if inspect.unwrap(kind.step).__code__ not in running:
                     self._classes.add(kind)
-                    self.wrap(kind, "step", self.begin, self.end)
-                    self.time(kind, "zero_grad", OPTIMIZER, begin=self._zeroing)
+                    self._follow(kind)
+
+    def _follow(self, kind: Any) -> None:
+        zeroing, patches = self.hook(OPTIMIZER, begin=self._zeroing), self.patches()
+        patches.wrap(kind, "step", lambda step: _Method(step, self.observed(step, self.begin, self.end)))
+        patches.wrap(kind, "zero_grad", lambda zero: _Method(zero, recording(self.log, zeroing, zero, self)))
 
     def _candidates(self) -> Iterator[Any]:
         frames = self._code.frames()
