@@ -134,7 +134,9 @@ def test_find_nan_runs_a_full_graph_and_it_compiles_afterwards():
 
 
 @pytest.mark.parametrize("event", ["call", "return"])
-def test_an_interrupt_as_the_dispatch_mode_is_entered_leaves_nothing(event):
+def test_an_interrupt_as_the_dispatch_mode_is_entered_leaves_nothing(monkeypatch, event):
+    monkeypatch.setattr("nbtrain.session.profiling.SHUTDOWN_LIMIT_S", 0)  # as after a slow start
+
     def interrupt(frame, now, arg):
         if now == event and frame.f_code is PUSH_MODE.get().__code__:
             sys.setprofile(None)

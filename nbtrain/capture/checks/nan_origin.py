@@ -133,7 +133,7 @@ class NanOriginCheck(Check):
         # A compiled graph would hide its operators.
         if stance := self.optional(COMPILER_STANCE, "--find-nan does not see into compiled code"):
             self.patch(*COMPILER_STANCE.locate(), replace(stance, stance="force_eager"))
-        self.undo(also_in_children(watch_operators(dispatch, len(DISPATCH_MODES.get()()))))
+        watch_operators(dispatch, len(DISPATCH_MODES.get()()), lambda stop: self.undo(also_in_children(stop)))
 
     def _on_batch(self, batch: Any, epoch: Epoch) -> None:
         self._batch_size = batch_length(batch)

@@ -8,7 +8,6 @@ import functools
 import math
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader
 from nbtrain.capture.measurements.fetches import loader_length
 from nbtrain.capture.source.code import UNKNOWN, ProfiledCode, Scope, attribute, called_name, walk_scope
 from nbtrain.capture.source.lines import Line, is_top_level, is_users
+from nbtrain.frames import callers
 
 # They give as many items as their first argument does.
 _WRAPPERS = frozenset({"enumerate", "tqdm", "track", "steps", "list", "sorted", "reversed", "progress_bar"})
@@ -37,10 +37,9 @@ def is_bar(value: Any) -> bool:
 
 def in_bars_constructor() -> bool:
     """`tqdm.auto` makes an iterator as the bar is built, never reads it, and makes another for the loop."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return any(
         frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__") == "tqdm.asyncio"
-        for frame in frames
+        for frame in callers(sys._getframe(1))
     )
 
 

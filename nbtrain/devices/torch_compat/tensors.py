@@ -40,9 +40,12 @@ def checkpoint_generator() -> PrivateName:
     return CHECKPOINT_IMPL if CHECKPOINT_IMPL.get_or(None) or torch.__version__ >= "2.14" else CHECKPOINT
 
 
-def watch_operators(run: Callable[..., Any], depth: int) -> Callable[[], None]:
-    """Have `run` dispatch every operator, until the result is called. Compiled code stays compiled.
+def watch_operators(
+    run: Callable[..., Any], depth: int, undo: Callable[[Callable[[], None]], object]
+) -> None:
+    """Have `run` dispatch every operator. Compiled code stays compiled.
 
+    `undo` is given what ends that, before it begins, so that Ctrl-C cannot come between the two.
     The mode goes above the lowest `depth` modes, so that the user's own can end before it does.
     """
     modes, push, pop = DISPATCH_MODES.get(), PUSH_MODE.get(), POP_MODE.get()
@@ -58,8 +61,9 @@ def watch_operators(run: Callable[..., Any], depth: int) -> Callable[[], None]:
         for mode in (*added, *(each for each in reversed(above) if each is not watch)):
             push(mode)
 
-    restack(depth, watch := Watch())
-    return lambda: restack(modes().index(watch)) if watch in modes() else None
+    watch = Watch()
+    undo(lambda: restack(modes().index(watch)) if watch in modes() else None)
+    restack(depth, watch)
 
 
 def following_inference_mode(leave: Callable[..., Any]) -> Callable[..., Any]:

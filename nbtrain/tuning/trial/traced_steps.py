@@ -119,7 +119,7 @@ class TracedSteps:
             return
         if self._device is None:
             self._device = next(each.device for each in model.parameters() if each.requires_grad)
-            self._hooks.undo.callback(self._tracer.start(len(DISPATCH_MODES.get()())))
+            self._tracer.start(len(DISPATCH_MODES.get()()), self._hooks.undo.callback)
             for frame in user_frames():
                 names = (
                     name

@@ -102,7 +102,7 @@ class TensorDive(Dive[_Trace]):
         self.undo(lambda: self._close_watch(trace))
         self.follow_phases(lambda phase: self._mark(trace, phase))
         self._mark(trace, self.log.phase)
-        self.undo(also_in_children(tracer.start(self._depth)))
+        tracer.start(self._depth, lambda stop: self.undo(also_in_children(stop)))
         return trace
 
     def pause(self, data: _Trace) -> None:

@@ -82,10 +82,14 @@ class Tracer:
         self._next_node = torch_compat.SEQUENCE_NUMBER.get()
         self._current_node = torch_compat.CURRENT_NODE.get()
 
-    def start(self, depth: int) -> Callable[[], None]:
-        """Begin above so many dispatch modes. Returns what stops it."""
-        self._stop = watch_operators(self._dispatcher(), depth)
-        return self._stop
+    def start(self, depth: int, undo: Callable[[Callable[[], None]], object]) -> None:
+        """Begin above so many dispatch modes. `undo` is given what stops it."""
+
+        def keep(stop: Callable[[], None]) -> None:
+            self._stop = stop
+            undo(stop)
+
+        watch_operators(self._dispatcher(), depth, keep)
 
     # ---- What its owner knows
 
