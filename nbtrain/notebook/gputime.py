@@ -131,6 +131,8 @@ class GpuTimeMagics(Magics):
                 f"nbtrain profiles every later cell that trains, until %gputime --off. "
                 f"The last {MAX_KEPT_RUNS} runs are in the list {name}."
             )
+        else:
+            print("nbtrain no longer profiles every cell." if earlier else "%gputime --on was not in effect.")
 
     async def _run_async(self, code: Cell, flags: argparse.Namespace) -> Any:
         __tracebackhide__ = True

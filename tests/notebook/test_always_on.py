@@ -105,6 +105,13 @@ def test_the_dashboard_comes_while_it_trains_and_an_interrupt_keeps_the_run(note
     assert notebook.value("[run.status for run in gputime_runs]") == ["interrupted", "failed"]
 
 
+def test_no_live_view_comes_back_after_the_report(notebook):
+    notebook.ok("%gputime --on --live widget")
+    reply = notebook.ok("for _ in range(70): one(); time.sleep(0.01)")
+    assert "widget-view" in repr(reply.displays[0])
+    assert "nbt-report" in reply.displays[-1]["text/html"]
+
+
 def test_a_cell_with_a_profile_of_its_own_gets_only_that(notebook):
     notebook.ok("def profiled():\n    with nbtrain.profile('own'): one()")
     notebook.ok("%gputime --on")
@@ -122,7 +129,7 @@ def test_only_the_recent_runs_are_kept_and_off_leaves_no_hook(notebook):
     notebook.ok("%reload_ext nbtrain\n%gputime --on --no-report --baseline -o mine")
     for count in range(1, 13):
         notebook.ok(f"for _ in range({count}): one()")
-    notebook.ok("%gputime --off")
+    assert "no longer" in notebook.ok("%gputime --off").stdout
     assert not notebook.ok("one()").displays
     assert notebook.value("[len(run.steps) for run in mine]") == list(range(3, 13))
     assert notebook.value("mine[-1].meta['baseline']['name'] == mine[-2].meta['name']")

@@ -90,8 +90,10 @@ class CellObserver:
             self._clear.remove(self._on_clear)
 
     def _cell_ended(self, result: object = None) -> None:
-        self.stop()
-        self._on_end()
+        # IPython still calls it if an earlier callback has just stopped it, as that of `%gputime --on` does.
+        if self._watching:
+            self.stop()
+            self._on_end()
 
 
 class _ClearOutputHook:
