@@ -167,7 +167,10 @@ def test_the_text_view_imports_nothing_heavy():
 def test_the_header_and_the_line_say_what_the_loop_is_doing_in_place_of_an_old_rate():
     record = join_ranks(rank := running(epoch=1, total_epochs=8))
     assert progress_line(record).startswith("baseline: step 100/400, epoch 2/8, loss 0.5, 50.0 steps/s")
-    rank.state.update(activity="validation", wall_ms=14_050.0)
+    rank.state.update(activity="validation", wall_ms=2_300.0)
+    assert progress_line(record).endswith("in validation, 2.30 s, 6.00 s left")
+    assert status_of(record, progress_of(record)).figures[-1] == ("left", "0:06", "")
+    rank.state.update(wall_ms=14_050.0)
     status = status_of(record, progress_of(record))
     assert status.detail == "in validation, 12.0 s since the last step · CPU"
     assert status.figures[1:] == [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,9 +32,9 @@ class Progress:
     loss: float | None = None
     epoch: int | None = None  # counted from 1
     total_epochs: int | None = None
-    # What the loop is doing while no step ends. The rate and the time left are then not shown.
-    pause: str | None = None
+    pause: str | None = None  # what the loop is doing while no step ends, which is shown in the rate's place
     activity: str | None = None  # the part of `pause` that names it
+    long_pause: bool = False  # so long that the time left is out of date
 
     def rate_text(self) -> str | None:
         if not self.rate:
@@ -51,7 +51,7 @@ class Progress:
             None if self.loss is None else f"loss {self.loss:.4g}",
             self.pause or self.rate_text(),
             None if self.elapsed_ms is None else format_ms(self.elapsed_ms),
-            None if self.left_ms is None or self.pause else f"{format_ms(self.left_ms)} left",
+            None if self.left_ms is None or self.long_pause else f"{format_ms(self.left_ms)} left",
         ]
         return ", ".join(part for part in parts if part)
 
@@ -77,18 +77,16 @@ def progress_of(record: Record) -> Progress:
     epoch = None if epoch is None else int(epoch) + 1
     if epoch and epochs and epochs < epoch:
         epochs = None
-    pause, activity = (
-        (_pause(rank, rate, reached_ms), rank.state.get("activity")) if running else (None, None)
-    )
-    return Progress(steps, total, rate, elapsed_ms, left_ms, loss, epoch, epochs, pause, activity)
+    progress = Progress(steps, total, rate, elapsed_ms, left_ms, loss, epoch, epochs)
+    return _with_pause(progress, rank, reached_ms) if running else progress
 
 
-def _pause(rank: RankRecord, rate: float | None, reached_ms: float | None) -> str | None:
+def _with_pause(progress: Progress, rank: RankRecord, reached_ms: float | None) -> Progress:
     idle_ms = 0.0 if reached_ms is None else rank.state.get("wall_ms", 0) - reached_ms
-    long = rate is not None and idle_ms > max(_PAUSE_MS, 3e3 / rate)
-    if activity := rank.state.get("activity"):
-        return f"in {activity}, {format_ms(idle_ms)} since the last step" if long else f"in {activity}"
-    return f"{format_ms(idle_ms)} since the last step" if long else None
+    long = progress.rate is not None and idle_ms > max(_PAUSE_MS, 3e3 / progress.rate)
+    activity = rank.state.get("activity")
+    parts = [activity and f"in {activity}", f"{format_ms(idle_ms)} since the last step" if long else None]
+    return replace(progress, pause=", ".join(filter(None, parts)) or None, activity=activity, long_pause=long)
 
 
 def progress_line(record: Record, progress: Progress | None = None) -> str:

@@ -65,8 +65,9 @@ def status_of(record: Record, progress: Progress, findings: Sequence[Finding] = 
         "elapsed": _clock(progress.elapsed_ms),
         "left": _clock(progress.left_ms),
     }
+    outdated = {"rate": progress.pause, "left": progress.long_pause}
     for label, text in texts.items():
-        if text and progress.pause and label != "elapsed":
+        if text and outdated.get(label):
             figures.append((label, MISSING, ""))
         elif text:
             value, space, unit = text.partition(" ")
