@@ -4,6 +4,7 @@ Set NBTRAIN_SCREENSHOTS to a folder to get a picture of each, in both themes.
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,7 @@ def test_a_healthy_run_shows_its_curves_and_has_the_rest_a_click_away(open_noteb
     board = Board(report)
     assert board.titles() == ["Loss", "acc", "Step time"]
     expect(board.card("acc").locator(".nbd-key")).to_have_text(["train acc", "val acc"])
+    expect(board.card("acc").locator(".nbd-value")).to_have_text(re.compile(r"[\d.]+ / [\d.]+"))
     expect(board.card("Step time").locator(".nbd-legend")).to_contain_text("validation")
     expect(report.locator("time")).not_to_contain_text("UTC")
     expect(report.get_by_text("the end")).to_have_count(1)

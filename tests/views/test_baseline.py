@@ -1,14 +1,17 @@
 """An earlier run behind the curves, and how the speeds compare."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import nbtrain
 from nbtrain.errors import ArgumentError, ArgumentTypeError
 from nbtrain.session.run import Run, set_last_run
 from nbtrain.views.charts.baseline import baseline_of, speed_against_baseline
+from nbtrain.views.charts.drawing import draw_frame
 from nbtrain.views.charts.frame import frame_of
 from nbtrain.views.charts.picture import plot_record
 from nbtrain.views.charts.progress import progress_line
@@ -91,3 +94,15 @@ def test_what_is_no_baseline_is_refused(tmp_path):
         quiet(baseline=Run(make_record(0)))
     with pytest.raises(nbtrain.NbtrainError, match="does not exist"):
         quiet(baseline=tmp_path / "missing")
+
+
+def test_a_full_legend_keeps_every_part_and_stays_inside_the_picture():
+    phases = {"eval": 2.0, "checkpoint": 2.0, "overhead": 1.0}
+    frame = frame_of(against(make_record(), phases=phases))
+    panels = [panel for panel in frame.panels if panel.key in frame.main]
+    figure = draw_frame(replace(frame, panels=panels, heat=None))
+    FigureCanvasAgg(figure).draw()
+    legend = figure.axes[-1].get_legend()
+    labels = [text.get_text() for text in legend.get_texts()]
+    assert (len(panels), len(labels), labels[0]) == (3, 9, "data")
+    assert all(figure.bbox.contains(*corner) for corner in legend.get_window_extent().corners())

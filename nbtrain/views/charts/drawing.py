@@ -23,7 +23,7 @@ from nbtrain.views.charts.panels import Line, Panel
 from nbtrain.views.palette import HEAT, LIGHT, theme_css
 
 MAX_PANELS = 12
-MAX_LEGEND_ENTRIES = 8
+_LEGEND_ROWS, _MAX_LEGEND_ENTRIES = 3, 12
 # In inches. The layout is by hand, because matplotlib's own doubles the time that a figure takes.
 _WIDTH, _ROW, _LEFT, _RIGHT, _ABOVE, _BELOW = 10.0, 1.95, 0.62, 0.16, 0.32, 0.52
 _STYLE = {
@@ -224,21 +224,30 @@ def _draw_stack(axes: Axes, panel: Panel) -> dict[str, Any]:
     return keys
 
 
+def _legend_columns(labels: list[str], inches: float) -> int:
+    """The most that fit side by side. 0 if those would take more rows than there is room for."""
+    for count in range(len(labels), math.ceil(len(labels) / _LEGEND_ROWS) - 1, -1):
+        columns = np.array_split([*map(len, labels)], count)
+        if sum(0.26 + 0.05 * column.max() for column in columns) <= inches:
+            return count
+    return 0
+
+
 def _legend(axes: Axes, keys: dict[str, Any]) -> None:
-    listed = (
-        list(keys.items())[-MAX_LEGEND_ENTRIES:] if len(keys) > MAX_LEGEND_ENTRIES else list(keys.items())
-    )
-    if not listed:
-        return
+    """Where not all the keys fit, the first ones are left out."""
     # matplotlib leaves out a label that starts with an underscore.
-    labels = [(" " if label.startswith("_") else "") + _short(label, 22) for label, _ in listed]
+    labels = [" " * label.startswith("_") + _short(label, 22) for label in keys][-_MAX_LEGEND_ENTRIES:]
     inches = axes.get_position().width * _WIDTH + 0.4
+    while labels and not (columns := _legend_columns(labels, inches)):
+        del labels[0]
+    if not labels:
+        return
     axes.legend(
-        [handle for _, handle in listed],
+        [*keys.values()][-len(labels) :],
         labels,
         loc="upper left",
         bbox_to_anchor=(-0.25 / inches, -0.15),
-        ncols=max(int(inches / (0.26 + 0.05 * max(map(len, labels)))), 1),
+        ncols=columns,
         frameon=False,
         fontsize=6.5,
         labelcolor=LIGHT.muted,

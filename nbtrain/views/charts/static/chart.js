@@ -213,9 +213,15 @@ export class Chart extends Plot {
   }
 
   latest() {
-    const line = this.panel.lines.find((_, index) => this.lines[index].shown && !this.lines[index].planned && !this.lines[index].behind);
+    const lines = this.panel.lines.filter((_, index) => this.lines[index].shown && !this.lines[index].planned && !this.lines[index].behind);
     // A run's last step often holds a validation, so its time would contradict the report's typical step.
-    if (!line || (this.panel.stacked && !this.board.running)) return {};
+    if (!lines.length || (this.panel.stacked && !this.board.running)) return {};
+    // Of a pair, such as the accuracies in training and in validation, the first alone would mislead.
+    const ends = lines.slice(0, lines.length === 2 && !this.panel.unit ? 2 : 1).map((line) => this.endOf(line));
+    return { text: ends.flatMap(({ text }) => text ?? []).join(" / "), nonFinite: ends.some((end) => end.nonFinite) };
+  }
+
+  endOf(line) {
     const points = line.recent?.x.length ? line.recent : line.points;
     const last = (values) => values?.at(-1) ?? -Infinity;
     const kind = Object.keys(NON_FINITE).find((kind) => Math.max(last(line.recent?.[kind]), last(line.points[kind])) > last(points.x));
