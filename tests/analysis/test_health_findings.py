@@ -176,3 +176,8 @@ def test_no_gradient_names_the_parameters():
 @pytest.mark.parametrize(("column", "word"), [("grad_norm", "zero_grad"), ("lr", "schedule")])
 def test_a_model_that_cannot_move_is_found(column, word):
     assert word in top(make_record(columns={column: 0.0}), "no_gradient").advice
+
+
+def test_a_loss_of_exactly_0_is_named_as_the_cause_of_no_gradient():
+    record = make_record(columns={"loss": 0.0, "grad_norm": 0.0}, state={"no_gradient": ["weight"]})
+    assert "exactly 0" in top(record, "no_gradient").advice

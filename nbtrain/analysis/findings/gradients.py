@@ -117,7 +117,9 @@ def no_gradient(window: Window, meta: Meta) -> Finding | None:
             else "No parameter learns: if the model was built again, build the optimizer again. Also check "
             "that `backward()` is called, and that `zero_grad()` does not run between it and `step()`."
         )
-        if not np.nansum(window["backward_ms"]) and not len(measured(window["loss"])):
+        if len(losses := measured(window["loss"])) and not losses.any():
+            advice = "The loss is exactly 0 in every step, so there is nothing to learn from: check the loss."
+        if not np.nansum(window["backward_ms"]) and not len(losses):
             advice = "No backward pass was seen: call `loss.backward()` before `optimizer.step()`."
         if routed := all(_is_routed_past(name, learning) for name in names):
             advice = (

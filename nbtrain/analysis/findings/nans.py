@@ -104,6 +104,7 @@ def non_finite(window: Window, meta: Meta) -> Finding | None:
             "info",
             "A search for the learning rate ends this way: restore the weights after it.",
         )
+        message = f"The learning rate rose by a fixed factor, as in a search for it. {message}"
     return Finding("non_finite", severity, message, evidence, advice, location)
 
 

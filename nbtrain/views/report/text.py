@@ -32,7 +32,7 @@ from nbtrain.views.report.wording import clip, clip_lines, joined, printable
 
 WIDTH = 100
 MAX_SHORT_LINES = 25
-_WHOLE_REPORT = "For the rest: print(run); or `nbtrain report DIR`, after a run with --save DIR."
+_WHOLE_REPORT = "For the rest: `nbtrain report DIR` after a run with --save DIR, or print(run) in your code."
 _BAR = 24
 _UNIT = re.compile(r"(?<=\d) (?=(?:[µm]?s|min|h|[kMGT]?B)\b)")
 
@@ -67,7 +67,7 @@ def render_short_text(record: Record) -> str:
             blocks = section.teaser if section.title else section.blocks
             figures += (line for block in blocks for line in _block(_shortened(block)))
         if section.title == "Values" and section.folded:
-            figures.append(section.hint)
+            figures.append(f"Values: {section.hint}")
     head = [joined("nbtrain", report.title, report.status), clip(report.subtitle, WIDTH)]
     figures = _cut(figures, MAX_SHORT_LINES // 2)
     verdict = _cut(verdict, MAX_SHORT_LINES - len(head) - len(figures) - 4)

@@ -242,7 +242,7 @@ def figures(subject: Subject) -> Section | None:
             added = format_bytes(max(peaks[0] - start, 0))
             items.append(Figure("Added at the peak", added, f"above {format_bytes(start)} at the start"))
     if speed := speed_against_baseline(subject.record):
-        items.append(Figure("Speed", speed.text, f"vs {clip(speed.name, 40)}, {speed.basis}"))
+        items.append(Figure("Speed", speed.text, f"vs {clip(speed.name, 40)}, {speed.basis}, with pauses"))
     return Section("", [Figures(items)]) if items else None
 
 
