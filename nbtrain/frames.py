@@ -18,6 +18,7 @@ from typing import Any
 # frame. That is the very dict which `locals()` returns, and where `exec` puts the variables that it makes.
 _SHARED_SNAPSHOT = sys.version_info < (3, 13)
 _ONLY_READ = frozenset({"DICT_MERGE", "DICT_UPDATE", "CONTAINS_OP"})
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _FILLERS = frozenset({"PRECALL", "EXTENDED_ARG"})
 
 _reading = threading.RLock()
@@ -61,6 +62,12 @@ def gc_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def is_in_a_loop(frame: FrameType) -> bool:
+    """By its bytecode, for code that has no source: a later instruction jumps back to before this one."""
+    jumps = (step for step in dis.get_instructions(frame.f_code) if step.opcode in _JUMPS)
+    return any(jump.argval <= frame.f_lasti <= jump.offset for jump in jumps)
 
 
 def own_names(code: CodeType) -> tuple[str, ...]:

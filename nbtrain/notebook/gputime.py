@@ -130,6 +130,7 @@ class GpuTimeMagics(Magics):
             print(
                 f"nbtrain profiles every later cell that trains, until %gputime --off. "
                 f"The last {MAX_KEPT_RUNS} runs are in the list {name}."
+                + (f" All are saved in {arguments['save']}." if "save" in arguments else "")
             )
         else:
             print("nbtrain no longer profiles every cell." if earlier else "%gputime --on was not in effect.")

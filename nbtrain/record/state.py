@@ -147,6 +147,7 @@ class ErrorInfo(TypedDict, total=False):
     message: str
     step: int | None
     phase: str
+    outside_steps: bool  # it failed after an epoch or a save, with no batch under way
     location: str  # the user's line that failed, or that a job's rank was at, as in "cell 3, line 7"
     code: str  # that line
     out_of_memory: bool

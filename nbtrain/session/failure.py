@@ -8,6 +8,7 @@ import traceback
 
 from nbtrain.capture.checks.check import user_place
 from nbtrain.capture.checks.shapes import ShapeCheck
+from nbtrain.capture.measurements.updates import UpdateProbe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.record.schema import PHASES
 from nbtrain.record.secrets import cut_text
@@ -37,6 +38,8 @@ def describe_failure(recorder: Recorder, error: BaseException) -> ErrorInfo:
         info["step"] = recorder.step
         info["message"] = cut_text(str(error), _MAX_MESSAGE_LENGTH)
         if status_after(error) == "failed":
+            if info["phase"] == "other" and recorder.probes[UpdateProbe].is_outside_steps:
+                info["outside_steps"] = True
             stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             if place := user_place(tuple(reversed(stack))):
                 info["location"], info["code"] = place["location"], place["code"]

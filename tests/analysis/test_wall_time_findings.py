@@ -1,8 +1,12 @@
 """Findings that rank by their cost in the wall time, on synthetic runs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from nbtrain.analysis.breakdown import Item
+from nbtrain.analysis.findings.phrases import name_places
 from nbtrain.session.run import Run
 from tests.analysis.reading import findings_of, kinds, top, with_places
 from tests.analysis.test_breakdown import PLOT, SAVE, STEP, VALIDATE, exact, located, longer
@@ -226,3 +230,9 @@ def test_validation_that_mostly_starts_its_workers(start_ms, restarts):
     assert (finding.location, finding.edit) == (
         ("cell 2, line 9", "DataLoader(..., persistent_workers=True)") if restarts else (VALIDATE, None)
     )
+
+
+def test_the_places_of_a_share_never_sum_to_more_than_it():
+    breakdown = SimpleNamespace(share=lambda ms: ms / 100)
+    places = [Item("other", f"cell 1, line {n}", 1, ms, "code") for n, ms in enumerate((50, 14, 15), 1)]
+    assert name_places(breakdown, places, 65) == "; 50% is at cell 1, line 1 and 14% is at cell 1, line 2"

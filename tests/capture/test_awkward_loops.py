@@ -303,3 +303,23 @@ def test_an_optimizer_whose_class_was_pickled_by_value_has_its_steps():
                 model(torch.ones(4)).sum().backward()
             optimizer.step()
     assert run.steps.lr.tolist() == [0.5] * 3
+
+
+@pytest.mark.parametrize(
+    ("at", "where"), [(1, "in step 1, between phases"), (9, "outside the training steps")]
+)
+def test_an_error_after_the_loop_is_blamed_on_no_step(parts, at, where):
+    model, optimizer = parts
+
+    def fit():
+        for step, (x, _) in enumerate(loader(3)):
+            loss = model(x).sum()
+            if step == at:
+                break
+            loss.backward()
+            optimizer.step()
+        raise KeyError
+
+    with pytest.raises(KeyError), quiet() as run:
+        fit()
+    assert f"The run failed {where}." in str(run)

@@ -446,3 +446,15 @@ def test_a_steady_step_calls_no_listener(ticking):
             t()
         assert run.total_steps == 5
         assert not any(listener in getattr(owner, name) for owner, name, listener in probe._listeners)
+
+
+@pytest.mark.parametrize(("code", "total"), [("epoch()", 4), ("for _ in range(3): epoch()", None)])
+def test_a_loop_with_no_source_hides_the_total_of_the_loops_inside_it(ticking, code, total):
+    def epoch():
+        for batch in loader(4):
+            training(batch)
+
+    with quiet() as run:
+        training = Training(run, ticking)
+        exec(compile(code, "<timed exec>", "exec"), {"epoch": epoch})
+    assert {*training.totals, None} == {total, None}

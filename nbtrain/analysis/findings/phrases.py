@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 
 from nbtrain.analysis.breakdown import Breakdown, Item
 
@@ -58,6 +59,9 @@ def name_places(breakdown: Breakdown, places: Sequence[Item], whole_ms: float) -
     """The end of a sentence about `whole_ms`: ", in load (cell 2, line 1)", or each place with its share."""
     if not places:
         return ""
+    # A place's time is that of the whole run, so further ones may hold what `whole_ms` leaves out.
+    sums = accumulate(place.ms for place in places)
+    places = places[: max(sum(each <= 1.05 * whole_ms for each in sums), 1)]
     if len(places) == 1 and places[0].ms >= 0.98 * whole_ms:
         return f", {_at(places[0])}"
     shares = [f"{breakdown.share(min(place.ms, whole_ms)):.0%} is {_at(place)}" for place in places[:3]]

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from nbtrain.capture.measurements.fetches import loader_length
 from nbtrain.capture.source.code import UNKNOWN, ProfiledCode, Scope, attribute, called_name, walk_scope
 from nbtrain.capture.source.lines import Line, is_top_level, is_users
-from nbtrain.frames import callers
+from nbtrain.frames import callers, is_in_a_loop
 
 # They give as many items as their first argument does.
 _WRAPPERS = frozenset({"enumerate", "tqdm", "track", "steps", "list", "sorted", "reversed", "progress_bar"})
@@ -189,7 +189,10 @@ def read_loops(
     loops: list[Loop] = []
     bars: dict[int, Bar] = {}
     for frame in reversed(frames):
-        if not is_users(frame.f_code.co_filename):
+        if not is_users(filename := frame.f_code.co_filename):
+            # `%%time` and `exec` run the user's code under a name with no source.
+            if filename.startswith("<") and is_top_level(frame.f_code) and is_in_a_loop(frame):
+                return None
             continue
         statements, scope, outside = code.statements(frame), _Sizes(frame), len(loops)
         if statements is None:

@@ -83,6 +83,15 @@ class UpdateProbe(Probe):
         """An update is done, and only the next phase will show that another step has begun."""
         return bool(self.recorder.updates) and not (self._backward.loss_pending or self.recorder.work)
 
+    @property
+    def is_outside_steps(self) -> bool:
+        """Since the last update a loader has run out or a checkpoint was saved, and no batch has begun."""
+        return (
+            bool(self.recorder.updates)
+            and self.recorder.work == UNTRAINED
+            and not self._backward.loss_pending
+        )
+
     def zeroing(self, line: Line, args: Args, kwargs: Kwargs) -> None:
         if self._backward.loss_pending and not self._backward.muted:
             parameters = args[0].parameters() if isinstance(args[0], nn.Module) else parameters_of(args[0])

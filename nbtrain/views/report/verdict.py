@@ -113,6 +113,8 @@ def holders(subject: Subject) -> Section | None:
 
 def _moment(error: ErrorInfo) -> str:
     """For example " in step 5, during comm"."""
+    if error.get("outside_steps"):
+        return " outside the training steps"
     step = "" if error.get("step") is None else f" in step {error['step']}"
     if not (phase := error.get("phase")):
         return step
