@@ -88,3 +88,9 @@ def test_a_profile_does_not_import_the_compiler():
         "print('torch._dynamo' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_collection_is_timed_on_the_same_clock_as_its_step(ticking):
+    """Or a real collection on a busy machine would be blamed for a step that is slow on a test's clock."""
+    steps = train(torch.nn.Linear(4, 1), [2] * 3, lambda step: gc.collect()).steps
+    assert list(steps["gc_ms"]) == [0] * 3

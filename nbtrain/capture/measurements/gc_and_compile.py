@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
-from operator import getitem, sub, truediv
+from operator import getitem, mul, sub
 from typing import Any
 
 from nbtrain.capture.log import UNTIMED, EventLog, Kind
@@ -18,7 +17,7 @@ from nbtrain.capture.measurements.forward import ForwardProbe
 from nbtrain.capture.probe import Probe
 from nbtrain.capture.recorder import Recorder
 from nbtrain.capture.source.lines import describe, is_plumbing
-from nbtrain.devices import torch_compat
+from nbtrain.devices import clock, torch_compat
 from nbtrain.patching import also_in_children
 from nbtrain.record.secrets import cut_text
 from nbtrain.record.state import Recompile
@@ -39,8 +38,8 @@ def _collector_callback(log: EventLog) -> Callable[[Any, Any], object]:
     whatever its callbacks raise. So the callback is ``getattr(marks, "start" or "stop", info)``, and each of
     those two properties advances a chain of iterators.
     """
-    started, readings = deque([0], maxlen=1), iter(time.perf_counter_ns, None)
-    ms = map(truediv, map(sub, readings, map(getitem, repeat(started), repeat(0))), repeat(1e6))
+    started, readings = deque([0.0], maxlen=1), iter(clock.now, None)
+    ms = map(mul, map(sub, readings, map(getitem, repeat(started), repeat(0))), repeat(1e3))
     # As `log.add(Kind.COUNT, ("gc_ms", ms))`.
     asides = zip(repeat(Kind.COUNT), zip(repeat("gc_ms"), ms))
     entries = zip(repeat(UNTIMED), repeat(None), asides)
