@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from nbtrain.frames import gc_paused
 from tests.loops import quiet
 from tests.simulated import Samples, Work, simulated_card, streams, tensors
 
@@ -23,7 +24,8 @@ def calls_per_step(*, clip=False, steps=60):
         )
         model = nn.Sequential(nn.Linear(4, 1), Work(gpu, host_ms=10, forward_ms=3, backward_ms=5)).cuda()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        with quiet():
+        # A collection that lands just before the log is read costs one more event.
+        with gc_paused(), quiet():
             for x, _ in DataLoader(Samples(gpu, 4 * (steps + 21)), batch_size=4):
                 counts.append(calls.copy())
                 optimizer.zero_grad()
