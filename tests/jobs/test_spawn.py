@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -67,7 +68,8 @@ def test_the_report_and_the_first_ranks_output_are_shown(capsys):
     shown = "".join(capsys.readouterr())
     assert shown.count("out of 0") == 1
     assert "out of 1" not in shown
-    assert "backward" in shown
+    assert re.search(r"^Wall time .* 5 steps", shown, re.MULTILINE)
+    assert re.search(r"^Samples a second .* 2 ranks together", shown, re.MULTILINE)
 
 
 def test_a_fault_in_the_view_does_not_end_the_job(monkeypatch):
