@@ -32,9 +32,10 @@ def with_nbtrain() -> None:
 def with_fresh_processes() -> None:
     with tempfile.TemporaryDirectory() as folder:
         script = (
-            f"{inspect.getsource(one_step)}\nimport sys, torch.distributed as dist\n"
+            f"{inspect.getsource(one_step)}\nimport os, sys, torch.distributed as dist\n"
             f"dist.init_process_group('gloo', 'file://{folder}/store', rank=int(sys.argv[1]), world_size=2)\n"
-            "one_step()\ndist.destroy_process_group()"
+            # Gloo's threads can abort a Python that shuts down, so the script skips that.
+            "one_step()\ndist.destroy_process_group()\nos._exit(0)"
         )
         ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank)]) for rank in range(2)]
         assert [rank.wait() for rank in ranks] == [0, 0]
