@@ -131,6 +131,7 @@ class GpuTimeMagics(Magics):
                 f"nbtrain profiles every later cell that trains, until %gputime --off. "
                 f"The last {MAX_KEPT_RUNS} runs are in the list {name}."
                 + (f" All are saved in {arguments['save']}." if "save" in arguments else "")
+                + (" The flags of the earlier --on no longer apply." if earlier else "")
             )
         else:
             print("nbtrain no longer profiles every cell." if earlier else "%gputime --on was not in effect.")

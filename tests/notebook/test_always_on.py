@@ -122,6 +122,14 @@ def test_a_cell_with_a_profile_of_its_own_gets_only_that(notebook):
     assert reports(notebook.ok("%%time\none()")) == 1
 
 
+def test_turning_it_on_again_says_that_the_earlier_flags_are_gone(notebook):
+    assert "no longer apply" not in notebook.ok("%gputime --on --save first").stdout
+    notebook.ok("one()")
+    assert "flags of the earlier --on no longer apply" in notebook.ok("%gputime --on").stdout
+    notebook.ok("one()")
+    assert notebook.value("[run.path is not None for run in gputime_runs]") == [True, False]
+
+
 def test_only_the_recent_runs_are_kept_and_off_leaves_no_hook(notebook):
     hooks = "len(get_ipython().events.callbacks['post_run_cell']), repr(torch.Tensor.backward)"
     before = notebook.value(hooks)
